@@ -1,0 +1,123 @@
+//! Freeing the space of chunks that no checkpoint needs.
+
+use std::collections::HashSet;
+
+use crate::catalog::{Catalog, Place};
+use crate::fetch::{Check, Fetcher};
+use crate::manifest::Manifest;
+use crate::pack::{Pack, PackWriter, Slot};
+use crate::{CHUNK_BYTES, CheckpointId, ChunkId, Error, Result, Store, file};
+
+/// A pack is rewritten once one part in so many is dead, so packs take at most 1.5 times what is needed.
+const DEAD_ONE_IN: u64 = 3;
+/// A smaller gain is not worth two more syncs.
+const MIN_GAIN_BYTES: u64 = 1 << 20;
+/// Packs that keep fewer bytes are merged once there are more than `MAX_SMALL_PACKS` of them.
+const SMALL_PACK_BYTES: u64 = 1 << 20;
+const MAX_SMALL_PACKS: usize = 32;
+
+/// A pack that may be deleted once the chunks that it has to keep are elsewhere.
+struct Candidate<'a> {
+    pack: &'a Pack,
+    keep: Vec<Slot>,
+    live: u64,
+    dead: u64,
+}
+
+/// Returns the bytes freed.
+pub(crate) fn run(store: &Store, survivors: impl Iterator<Item = CheckpointId>) -> Result<u64> {
+    let mut live = HashSet::new();
+    // A checkpoint whose manifest cannot be read may need any pack up to its own generation, but no later one.
+    let mut pinned = None;
+    for id in survivors {
+        match Manifest::contents(store, id) {
+            Ok(contents) => live.extend(contents.chunks),
+            Err(_) => pinned = pinned.max(Some(id)),
+        }
+    }
+    let catalog = Catalog::load(store, |id| live.contains(id))?;
+    let (keep, all_found) = choose_copies(store, &catalog, &live)?;
+
+    let mut freed = 0;
+    let mut movable = Vec::new();
+    for (number, (pack, keep)) in catalog.packs.iter().zip(keep).enumerate() {
+        // Without its index, a pack is known to be of no use only if nothing is missing.
+        let unknown = catalog.unreadable.get(&number).is_some_and(|error| !(error.is_damage() && all_found));
+        if unknown || Some(pack.generation) <= pinned {
+            continue;
+        }
+        if keep.is_empty() {
+            freed += file::delete(&pack.path)?;
+        } else if !pack.marked {
+            // A marked pack stays as it is, since its chunks would lose the mark by moving.
+            let live = keep.iter().map(|slot| u64::from(slot.entry.stored_len)).sum();
+            movable.push(Candidate { pack, keep, live, dead: catalog.sizes[number] - live });
+        }
+    }
+    match repack(store, worth_repacking(movable)) {
+        Ok(gain) => Ok(freed + gain),
+        Err(Error::NoSpace { .. } | Error::Damaged { .. }) => Ok(freed),
+        Err(error) => Err(error),
+    }
+}
+
+/// Returns the chunks that each pack has to keep, and whether every live chunk has a copy.
+fn choose_copies(store: &Store, catalog: &Catalog, live: &HashSet<ChunkId>) -> Result<(Vec<Vec<Slot>>, bool)> {
+    let mut keep = vec![Vec::new(); catalog.packs.len()];
+    let mut fetcher = Fetcher::new(store, catalog, &[], Check::Plain);
+    let mut plain = vec![0; CHUNK_BYTES];
+    let (mut all_found, mut duplicates) = (true, false);
+    for &id in live {
+        let mut copies: Vec<&Place> = catalog.copies(id).collect();
+        all_found &= !copies.is_empty();
+        if copies.len() > 1 {
+            duplicates = true;
+            // A copy goes only in favour of one that has just proved intact.
+            let mut intact =
+                |place: &&Place| fetcher.get_copy(place, &mut plain[..place.slot.entry.plain_len as usize]);
+            if let Some(place) = copies.iter().copied().find(|place| intact(place).is_ok()) {
+                copies = vec![place];
+            }
+        }
+        for place in copies {
+            keep[place.pack].push(place.slot);
+        }
+    }
+    if duplicates {
+        // The copy that stays may come from a process that was killed before the name of its pack was durable.
+        file::sync_dir(&store.packs())?;
+    }
+    Ok((keep, all_found))
+}
+
+fn worth_repacking(mut candidates: Vec<Candidate>) -> Vec<Candidate> {
+    let is_small = |candidate: &Candidate| candidate.live < SMALL_PACK_BYTES;
+    let is_sparse = |candidate: &Candidate| candidate.dead * DEAD_ONE_IN >= candidate.live + candidate.dead;
+    let crowded = candidates.iter().filter(|candidate| is_small(candidate)).count() > MAX_SMALL_PACKS;
+    candidates.retain(|candidate| is_sparse(candidate) || (crowded && is_small(candidate)));
+    if !crowded && candidates.iter().map(|candidate| candidate.dead).sum::<u64>() < MIN_GAIN_BYTES {
+        candidates.clear();
+    }
+    candidates
+}
+
+/// Moves what the sources keep into one new pack, and returns the bytes gained.
+fn repack(store: &Store, mut sources: Vec<Candidate>) -> Result<u64> {
+    sources.sort_by_key(|source| source.pack.generation);
+    let Some(generation) = sources.first().map(|source| source.pack.generation) else { return Ok(0) };
+    file::check_room(&store.packs(), sources.iter().map(|source| source.live).sum())?;
+    let mut writer = PackWriter::new(store);
+    let mut buffer = Vec::new();
+    for Candidate { pack, keep, .. } in &mut sources {
+        let input = pack.open(store.trust)?;
+        keep.sort_unstable_by_key(|slot| slot.offset);
+        for slot in keep {
+            let stored = slot.read(&input, &mut buffer).inspect_err(|error| pack.mark_if_damaged(error))?;
+            writer.append(slot.entry, stored)?;
+        }
+    }
+    let added = writer.finish(generation)?.map_or(0, |pack| pack.len);
+    file::sync_dir(&store.packs())?;
+    let deleted = sources.iter().map(|source| file::delete(&source.pack.path)).sum::<Result<u64>>()?;
+    Ok(deleted.saturating_sub(added))
+}

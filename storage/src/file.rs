@@ -1,0 +1,179 @@
+//! Files that are private, appear whole or not at all, and leave room on the disk.
+
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::libc;
+use nix::sys::statvfs::statvfs;
+use nix::unistd::geteuid;
+use tempfile::NamedTempFile;
+
+use crate::error::{Context, if_present};
+use crate::{Error, Result};
+
+/// Ends the name of a file that is still being written.
+const DRAFT_SUFFIX: &str = ".tmp";
+
+/// Whose files may be read. A checkpoint is code that runs with the rights of the user who restarts it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trust {
+    /// Only files that this user owns and nobody else may write.
+    OwnerOnly,
+    /// Any file.
+    Anyone,
+}
+
+impl Trust {
+    pub(crate) fn admit(self, path: &Path, metadata: &Metadata) -> Result<()> {
+        let cause = if self == Self::Anyone {
+            return Ok(());
+        } else if metadata.uid() != geteuid().as_raw() {
+            format!("belongs to another user (uid {})", metadata.uid())
+        } else if metadata.mode() & 0o022 != 0 {
+            format!("may be written by other users (mode {:o})", metadata.mode() & 0o7777)
+        } else {
+            return Ok(());
+        };
+        Err(Error::Untrusted { path: path.into(), cause })
+    }
+}
+
+/// A trusted file, open for reading.
+pub(crate) struct Input {
+    pub file: File,
+    pub path: PathBuf,
+    pub len: u64,
+}
+
+impl Input {
+    /// `None` if there is no such file.
+    pub fn open(path: &Path, trust: Trust) -> Result<Option<Self>> {
+        // Without `O_NONBLOCK`, a FIFO in the file's place hangs the caller.
+        let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        let Some(file) = if_present(opened).cannot("open", path)? else { return Ok(None) };
+        let metadata = file.metadata().reading(path)?;
+        trust.admit(path, &metadata)?;
+        if !metadata.is_file() {
+            return Err(Error::damaged(path, "it is not a regular file"));
+        }
+        Ok(Some(Self { file, path: path.into(), len: metadata.len() }))
+    }
+
+    pub fn read_at(&self, out: &mut [u8], offset: u64) -> Result<()> {
+        self.file.read_exact_at(out, offset).reading(&self.path)
+    }
+}
+
+/// A file under a temporary name, removed when dropped unless it has been published.
+pub(crate) struct Draft(NamedTempFile);
+
+impl Draft {
+    pub fn create(dir: &Path) -> Result<Self> {
+        let file = tempfile::Builder::new().suffix(DRAFT_SUFFIX).prefix(".").rand_bytes(12).tempfile_in(dir);
+        let file = file.cannot("create a file in", dir)?;
+        set_mode(file.as_file(), 0o600, file.path())?;
+        Ok(Self(file))
+    }
+
+    /// The paths of the drafts among the names in `dir`.
+    pub fn among(dir: &Path, names: &[String]) -> Vec<PathBuf> {
+        names.iter().filter(|name| name.ends_with(DRAFT_SUFFIX)).map(|name| dir.join(name)).collect()
+    }
+
+    pub fn file(&self) -> &File {
+        self.0.as_file()
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.file().write_all_at(bytes, offset).cannot("write", self.path())
+    }
+
+    /// Writes, unless that would eat into the reserve.
+    pub fn write_sparingly(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        check_room(parent(self.path()), bytes.len() as u64)?;
+        self.write_at(bytes, offset)
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.file().sync_all().cannot("sync", self.path())
+    }
+
+    /// Renames a draft that has been synced. The name is durable once its directory is synced too.
+    pub fn publish(self, path: &Path) -> Result<()> {
+        self.0.persist(path).map(drop).cannot("create", path)
+    }
+}
+
+/// Fails if `bytes` more would take space that is left for the job's own output.
+pub(crate) fn check_room(dir: &Path, bytes: u64) -> Result<()> {
+    // A file system that does not tell its size still reports `ENOSPC`.
+    let Some(disk) = statvfs(dir).ok().filter(|disk| disk.blocks() > 0) else { return Ok(()) };
+    let [size, free] = [disk.blocks(), disk.blocks_available()].map(|n| n.saturating_mul(disk.fragment_size()));
+    let reserve = (size / 50).clamp(4 << 20, 256 << 20);
+    if free >= bytes.saturating_add(reserve) {
+        return Ok(());
+    }
+    let cause = format!("it would leave the job less than {} MiB of the file system", reserve >> 20);
+    Err(Error::NoSpace { path: dir.into(), cause })
+}
+
+/// Sets what the umask may have taken away. Some file systems have no modes to set.
+fn set_mode(file: &File, mode: u32, path: &Path) -> Result<()> {
+    if file.metadata().cannot("examine", path)?.mode() & mode == mode {
+        return Ok(());
+    }
+    file.set_permissions(Permissions::from_mode(mode)).cannot("set the mode of", path)
+}
+
+/// Creates an empty file whose name is all that it says.
+pub(crate) fn create_empty(path: &Path) -> Result<()> {
+    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).cannot("create", path)?;
+    set_mode(&file, 0o600, path)
+}
+
+/// Whether the directory is new. If so, it is durable once its parent is synced.
+pub(crate) fn make_dir(path: &Path) -> Result<bool> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        Ok(()) => {
+            fs::set_permissions(path, Permissions::from_mode(0o700)).cannot("set the mode of", path).map(|()| true)
+        }
+        Err(_) if path.is_dir() => Ok(false),
+        Err(error) => Err(error).cannot("create", path),
+    }
+}
+
+pub(crate) fn sync_dir(path: &Path) -> Result<()> {
+    match File::open(path).and_then(|dir| dir.sync_all()) {
+        // Some network file systems change directories synchronously and refuse the call.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP)) => Ok(()),
+        other => other.cannot("sync", path),
+    }
+}
+
+/// The names in a trusted directory, sorted; none if it does not exist.
+pub(crate) fn list(dir: &Path, trust: Trust) -> Result<Vec<String>> {
+    let Some(metadata) = if_present(fs::metadata(dir)).cannot("examine", dir)? else { return Ok(Vec::new()) };
+    trust.admit(dir, &metadata)?;
+    let mut names = Vec::new();
+    for entry in fs::read_dir(dir).cannot("list", dir)? {
+        names.extend(entry.cannot("list", dir)?.file_name().into_string());
+    }
+    names.sort_unstable();
+    Ok(names)
+}
+
+/// Returns the length that the file had, or zero if there was none.
+pub(crate) fn delete(path: &Path) -> Result<u64> {
+    let len = fs::symlink_metadata(path).map_or(0, |metadata| metadata.len());
+    if_present(fs::remove_file(path)).cannot("remove", path)?;
+    Ok(len)
+}
+
+pub(crate) fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

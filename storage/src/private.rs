@@ -1,0 +1,46 @@
+//! Small files and directories that only their owner may use.
+
+use std::fs;
+use std::path::Path;
+
+use minicbor::bytes::{ByteSlice, ByteVec};
+
+use crate::error::Context;
+use crate::file::{self, Draft, Input};
+use crate::record::{self, Kind};
+use crate::{Result, Trust};
+
+/// Creates a directory, and any missing above it, with mode 0700. One that exists is left as it is.
+pub fn create_dir(path: &Path) -> Result<()> {
+    let parent = file::parent(path);
+    if matches!(parent.try_exists(), Ok(false)) {
+        create_dir(parent)?;
+    }
+    if file::make_dir(path)? {
+        // A shared parent may allow creating entries but not the read access that syncing takes.
+        let _ = file::sync_dir(parent);
+    }
+    Ok(())
+}
+
+/// Refuses a file or directory that another user owns or may write, unless anyone is trusted.
+pub fn check(path: &Path, trust: Trust) -> Result<()> {
+    trust.admit(path, &fs::metadata(path).cannot("examine", path)?)
+}
+
+/// Replaces a file atomically and durably. Meanwhile a hidden file, `.*.tmp`, lies beside it.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let dir = file::parent(path);
+    let draft = Draft::create(dir)?;
+    draft.write_at(&record::encode(Kind::Private, <&ByteSlice>::from(bytes), path)?, 0)?;
+    draft.sync()?;
+    draft.publish(path)?;
+    file::sync_dir(dir)
+}
+
+/// Reads and verifies what [`write()`] wrote; `None` if there is no such file.
+pub fn read(path: &Path, trust: Trust) -> Result<Option<Vec<u8>>> {
+    let Some(input) = Input::open(path, trust)? else { return Ok(None) };
+    let bytes: ByteVec = record::read_last(&input, Kind::Private, 0..input.len)?;
+    Ok(Some(bytes.into()))
+}

@@ -1,0 +1,8 @@
+//! The store, seen through its public interface and its directory.
+
+mod basics;
+mod damage;
+mod fixture;
+mod model;
+mod privacy;
+mod removal;
