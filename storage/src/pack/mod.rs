@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use minicbor::{Decode, Encode};
 
 pub(crate) use self::write::PackWriter;
+use crate::codec::grown;
 use crate::error::Context;
 use crate::file::{self, Input};
 use crate::record::{self, Checksum, Kind};
@@ -55,9 +56,7 @@ pub(crate) struct Slot {
 impl Slot {
     /// Reads the stored bytes into `buffer`, which grows as needed, and checks them.
     pub fn read<'b>(&self, pack: &Input, buffer: &'b mut Vec<u8>) -> Result<&'b [u8]> {
-        let len = self.entry.stored_len as usize;
-        buffer.resize(buffer.len().max(len), 0);
-        let stored = &mut buffer[..len];
+        let stored = grown(buffer, self.entry.stored_len as usize, 0);
         pack.read_at(stored, self.offset)?;
         if record::checksum(self.entry.id.seed(), stored) != self.entry.checksum {
             return Err(self.damaged(pack, "does not match its checksum"));
