@@ -1,8 +1,8 @@
 //! Compression of chunks.
 //!
 //! Arrays of numbers compress badly as they lie, and well once the first bytes of all words are put together, then the
-//! second, and so on. Most such planes are constant, narrow in range or noise, and need no zstd. Everything else, from
-//! text to machine code, goes through zstd whole.
+//! second, and so on. Most such planes are nearly constant, narrow in range or noise, and need no zstd. Everything
+//! else, from text to machine code, goes through zstd whole.
 
 mod bitpack;
 mod isa;
@@ -145,7 +145,7 @@ impl Decoder {
         let order = Some(usize::from(layout & 15)).filter(|&order| order <= MAX_ORDER)?;
         let (blocks, rest) = tiles(width, plain.len());
         let stride = stride(blocks);
-        let mut sources = [const { Source::Constant(0) }; MAX_WIDTH];
+        let mut sources = [const { Source::Bytes(&[]) }; MAX_WIDTH];
         let scratch = grown(&mut self.planes, width as usize * stride, [0; BLOCK_BYTES]);
         for (source, scratch) in sources.iter_mut().zip(scratch.chunks_mut(stride)) {
             *source = Source::parse(&mut stored, &mut self.zstd, &mut scratch[..blocks])?;

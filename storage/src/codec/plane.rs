@@ -2,17 +2,25 @@
 
 use zstd::zstd_safe::{CCtx, DCtx};
 
-use super::ZSTD_LEVEL;
 use super::bitpack::{self, BLOCK_BYTES, Block, Range};
 use super::isa::{ROW_BYTES, Row};
+use super::{Width, ZSTD_LEVEL};
+use crate::CHUNK_BYTES;
 
 const RAW: u8 = 0;
-const CONSTANT: u8 = 1;
+const SPARSE: u8 = 1;
 const PACKED: u8 = 2;
 const ZSTD: u8 = 3;
 
 /// zstd is many times slower than the other modes, so it has to save one byte in so many of the plane.
 const ZSTD_GAIN_ONE_IN: usize = 16;
+
+/// A plane is sparse if all but one byte in so many are the same.
+const SPARSE_ONE_IN: usize = 128;
+
+/// A block's number, a position in it, and the byte there.
+type Exception = [u8; 3];
+const _: () = assert!(CHUNK_BYTES / Width::Four as usize / BLOCK_BYTES <= 256 && BLOCK_BYTES <= 256);
 
 /// Writes a plane at the start of `out`, which has room for it raw, and returns the length and whether zstd paid.
 #[inline(always)]
@@ -28,9 +36,9 @@ pub(super) fn encode(
     for block in blocks {
         ranges.push(bitpack::range(block));
     }
-    if ranges.iter().all(|&range| range == [plane[0], 0]) {
-        (*mode, out[0]) = (CONSTANT, plane[0]);
-        return (2, false);
+    if let Some(len) = encode_sparse(blocks, ranges, out) {
+        *mode = SPARSE;
+        return (1 + len, false);
     }
     let packed_len = ranges.as_flattened().len() + bitpack::packed_len(ranges);
     let worthwhile = packed_len.min(plane.len()).saturating_sub(plane.len() / ZSTD_GAIN_ONE_IN);
@@ -57,10 +65,27 @@ pub(super) fn encode(
     (1 + packed_len, false)
 }
 
+/// The upper planes of smooth doubles are like this: zero, but for where the exponent changes.
+fn encode_sparse(blocks: &[Block], ranges: &[Range], out: &mut [u8]) -> Option<usize> {
+    let &[usual, _] = ranges.iter().find(|&&[_, bits]| bits == 0)?;
+    let (header, exceptions) = out.split_first_chunk_mut::<3>()?;
+    let exceptions: &mut [Exception] = &mut exceptions.as_chunks_mut().0[..blocks.len() * BLOCK_BYTES / SPARSE_ONE_IN];
+    let mut count = 0;
+    for (number, block) in blocks.iter().enumerate().filter(|&(number, _)| ranges[number] != [usual, 0]) {
+        for (at, &byte) in block.iter().enumerate().filter(|&(_, &byte)| byte != usual) {
+            *exceptions.get_mut(count)? = [number as u8, at as u8, byte];
+            count += 1;
+        }
+    }
+    let [low, high] = (count as u16).to_le_bytes();
+    *header = [usual, low, high];
+    Some(header.len() + count * size_of::<Exception>())
+}
+
 /// Yields the blocks of a stored plane in order.
 pub(super) enum Source<'a> {
     Bytes(&'a [Block]),
-    Constant(u8),
+    Sparse { usual: u8, exceptions: &'a [Exception], block: u8 },
     Packed(&'a [Range], &'a [Row]),
 }
 
@@ -70,7 +95,11 @@ impl<'a> Source<'a> {
         let blocks = scratch.len();
         match *stored.split_off_first()? {
             RAW => Some(Self::Bytes(stored.split_off(..blocks * BLOCK_BYTES)?.as_chunks().0)),
-            CONSTANT => Some(Self::Constant(*stored.split_off_first()?)),
+            SPARSE => {
+                let [usual, low, high] = stored.split_off(..3)?.try_into().ok()?;
+                let len = usize::from(u16::from_le_bytes([low, high])) * size_of::<Exception>();
+                Some(Self::Sparse { usual, exceptions: stored.split_off(..len)?.as_chunks().0, block: 0 })
+            }
             PACKED => {
                 let ranges: &[Range] = stored.split_off(..blocks * size_of::<Range>())?.as_chunks().0;
                 let rows = stored.split_off(..bitpack::packed_len(ranges))?.as_chunks::<ROW_BYTES>().0;
@@ -94,7 +123,16 @@ impl<'a> Source<'a> {
         const PARSED: &str = "parsing has checked the plane's length";
         match self {
             Self::Bytes(blocks) => return blocks.split_off_first().expect(PARSED),
-            Self::Constant(byte) => spare.fill(*byte),
+            Self::Sparse { usual, exceptions, block } => {
+                spare.fill(*usual);
+                while let [[number, at, byte], rest @ ..] = *exceptions
+                    && number == block
+                {
+                    spare[usize::from(*at)] = *byte;
+                    *exceptions = rest;
+                }
+                *block = block.wrapping_add(1);
+            }
             Self::Packed(ranges, rows) => {
                 let &[least, bits] = ranges.split_off_first().expect(PARSED);
                 bitpack::unpack(rows.split_off(..usize::from(bits)).expect(PARSED), least, spare);

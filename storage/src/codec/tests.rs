@@ -43,7 +43,8 @@ fn chunk() -> impl Strategy<Value = Vec<u8>> {
 
 fn plan() -> impl Strategy<Value = Plan> {
     let planes = (select(&[Width::Four, Width::Eight]), 0..=MAX_ORDER, prop_oneof![Just(0), any::<u8>()]);
-    prop_oneof![1 => Just(Plan::Whole), 9 => planes.prop_map(|(width, order, zstd)| Plan::Planes { width, order, zstd })]
+    let planes = planes.prop_map(|(width, order, zstd)| Plan::Planes { width, order, zstd });
+    prop_oneof![1 => Just(Plan::Whole), 9 => planes]
 }
 
 fn decode(isa: Isa, stored: &[u8], len: usize) -> Option<Vec<u8>> {
@@ -51,8 +52,12 @@ fn decode(isa: Isa, stored: &[u8], len: usize) -> Option<Vec<u8>> {
     Decoder { isa, ..Decoder::new() }.decode(stored, &mut plain).map(|()| plain)
 }
 
+fn seeded() -> Config {
+    Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
 proptest! {
-    #![proptest_config(Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(seeded())]
 
     #[test]
     fn any_sequence_of_chunks_comes_back(chunks in vec(chunk(), 1..5)) {
@@ -88,7 +93,11 @@ proptest! {
     }
 
     #[test]
-    fn garbage_never_panics(layout in select(&[0, 0x40, 0x43, 0x80, 0x84]), bytes in vec(0..10u8, 0..300), len in 0..9000usize) {
+    fn garbage_never_panics(
+        layout in select(&[0, 0x40, 0x43, 0x80, 0x84]),
+        bytes in vec(0..10u8, 0..300),
+        len in 0..9000usize,
+    ) {
         decode(Isa::best(), &[&[layout], &bytes[..]].concat(), len);
     }
 }
@@ -122,8 +131,10 @@ fn the_stored_form_of_planes_stays_as_it_is() {
     chunk.extend((0..5000u64).flat_map(|at| (at * at * at).to_le_bytes()));
     for width in [Width::Four, Width::Eight] {
         for order in 0..=MAX_ORDER {
-            hasher.update(coder.encode(Plan::Planes { width, order, zstd: 0 }, &chunk).0);
+            for part in [&chunk[..], &chunk[10_000..]] {
+                hasher.update(coder.encode(Plan::Planes { width, order, zstd: 0 }, part).0);
+            }
         }
     }
-    assert_eq!(&hasher.finalize().to_hex()[..16], "05ea0d72a31e9b68");
+    assert_eq!(&hasher.finalize().to_hex()[..16], "1b155d6a84b0d470");
 }
