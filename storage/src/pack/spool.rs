@@ -5,6 +5,7 @@
 
 use std::io;
 use std::mem;
+use std::panic::resume_unwind;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -21,6 +22,8 @@ use crate::{Error, Result};
 const SEGMENT_BYTES: usize = 4 << 20;
 /// Enough to keep the lanes busy through a stretch of incompressible data or a slow moment of the disk.
 const MAX_SEGMENTS: usize = 12;
+/// How often a background sync is asked for; a multiple of the segment.
+const SYNC_BYTES: u64 = 16 << 20;
 
 pub(super) struct Spool {
     /// Starts with the first full segment, so that a small file costs no thread.
@@ -84,9 +87,9 @@ fn allocate(draft: &Draft) -> Result<MmapMut> {
     MmapMut::map_anon(SEGMENT_BYTES).cannot("allocate a buffer for", draft.path())
 }
 
-/// Whether the file system agrees.
-fn set_direct(draft: &Draft, direct: bool) -> bool {
-    fcntl(draft.file(), FcntlArg::F_SETFL(if direct { OFlag::O_DIRECT } else { OFlag::empty() })).is_ok()
+/// Does nothing where the file system has no direct writes.
+fn set_direct(draft: &Draft, direct: bool) {
+    let _ = fcntl(draft.file(), FcntlArg::F_SETFL(if direct { OFlag::O_DIRECT } else { OFlag::empty() }));
 }
 
 /// A segment and its offset in the file.
@@ -136,7 +139,7 @@ impl Flusher {
     fn stop(&mut self) -> Result<()> {
         if let Some((submit, thread)) = self.running.take() {
             drop(submit);
-            self.outcome = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            self.outcome = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
         }
         self.outcome.clone()
     }
@@ -148,20 +151,36 @@ impl Drop for Flusher {
     }
 }
 
+/// A disk's write cache takes data much faster than it makes it durable. Syncing along the way, on a thread that no
+/// write waits for, leaves little for the final sync.
 fn flush(draft: &Draft, full: Receiver<Full>, give_back: Sender<MmapMut>) -> Result<()> {
-    // Direct writes take next to no processor time, and charge no page cache to the job's memory limit.
-    let mut direct = set_direct(draft, true);
-    for (segment, offset) in full {
-        match draft.write_sparingly(&segment, offset) {
-            // Some file systems accept the flag and refuse the write.
-            Err(Error::Io { cause, .. }) if direct && cause.kind() == io::ErrorKind::InvalidInput => {
-                set_direct(draft, false);
-                direct = false;
-                draft.write_sparingly(&segment, offset)?;
+    thread::scope(|scope| {
+        let (request_sync, requests) = mpsc::sync_channel(1);
+        // The kernel reports a failed write-back only once, so this thread's error has to fail the file.
+        let sync = move || requests.iter().try_for_each(|()| draft.sync());
+        let syncer = thread::Builder::new().name("ckpt-sync".into()).spawn_scoped(scope, sync);
+        let syncer = syncer.cannot("start a thread to sync", draft.path())?;
+        // Direct writes take next to no processor time, and charge no page cache to the job's memory limit.
+        set_direct(draft, true);
+        for (segment, offset) in full {
+            write_segment(draft, &segment, offset)?;
+            let _ = give_back.send(segment);
+            if (offset + SEGMENT_BYTES as u64).is_multiple_of(SYNC_BYTES) {
+                let _ = request_sync.try_send(());
             }
-            other => other?,
         }
-        let _ = give_back.send(segment);
+        drop(request_sync);
+        syncer.join().unwrap_or_else(|panic| resume_unwind(panic))
+    })
+}
+
+fn write_segment(draft: &Draft, segment: &[u8], offset: u64) -> Result<()> {
+    match draft.write_sparingly(segment, offset) {
+        // Some file systems accept `O_DIRECT` and then refuse the write.
+        Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::InvalidInput => {
+            set_direct(draft, false);
+            draft.write_sparingly(segment, offset)
+        }
+        other => other,
     }
-    Ok(())
 }
