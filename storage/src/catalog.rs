@@ -32,11 +32,10 @@ pub(crate) struct Catalog {
 impl Catalog {
     /// Finds every copy of the chunks that are `wanted`.
     pub fn load(store: &Store, wanted: impl Fn(&ChunkId) -> bool) -> Result<Self> {
-        let list = || Pack::list(&store.packs(), store.trust);
-        let mut catalog = Self::read(store, list()?, &wanted);
+        let mut catalog = Self::read(store, Pack::list(store)?, &wanted);
         // If chunks move to a new pack meanwhile, a single pass can miss both their old place and their new one.
         for _ in 1..TRIES {
-            let packs = list()?;
+            let packs = Pack::list(store)?;
             if packs == catalog.packs {
                 break;
             }

@@ -56,6 +56,7 @@ pub(crate) fn run(store: &Store, survivors: impl Iterator<Item = CheckpointId>) 
     }
     match repack(store, worth_repacking(movable)) {
         Ok(gain) => Ok(freed + gain),
+        // The sources are untouched, and the next removal tries again with those that have no mark.
         Err(Error::NoSpace { .. } | Error::Damaged { .. }) => Ok(freed),
         Err(error) => Err(error),
     }
@@ -116,6 +117,7 @@ fn repack(store: &Store, mut sources: Vec<Candidate>) -> Result<u64> {
             writer.append(slot.entry, stored)?;
         }
     }
+    Pack::check_still_sound(store, sources.iter().map(|source| source.pack))?;
     let added = writer.finish(generation)?.map_or(0, |pack| pack.len);
     file::sync_dir(&store.packs())?;
     let deleted = sources.iter().map(|source| file::delete(&source.pack.path)).sum::<Result<u64>>()?;

@@ -41,7 +41,7 @@ impl<'a> Fetcher<'a> {
             let Err(error) = self.source.any_copy(self.store, catalog, id, out) else { return Ok(()) };
             // A prune may have moved the chunk, or a checkpoint stored it afresh. Either makes a new pack.
             let known: HashSet<&Path> = catalog.packs.iter().map(|pack| &*pack.path).collect();
-            let packs = Pack::list(&self.store.packs(), self.store.trust)?;
+            let packs = Pack::list(self.store)?;
             if packs.iter().all(|pack| known.contains(&*pack.path)) {
                 return Err(error);
             }

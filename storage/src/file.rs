@@ -114,12 +114,16 @@ pub(crate) fn check_room(dir: &Path, bytes: u64) -> Result<()> {
     // A file system that does not tell its size still reports `ENOSPC`.
     let Some(disk) = statvfs(dir).ok().filter(|disk| disk.blocks() > 0) else { return Ok(()) };
     let [size, free] = [disk.blocks(), disk.blocks_available()].map(|n| n.saturating_mul(disk.fragment_size()));
-    let reserve = (size / 50).clamp(4 << 20, 256 << 20);
+    let reserve = reserve(size);
     if free >= bytes.saturating_add(reserve) {
         return Ok(());
     }
     let cause = format!("it would leave the job less than {} MiB of the file system", reserve >> 20);
     Err(Error::NoSpace { path: dir.into(), cause })
+}
+
+fn reserve(file_system_bytes: u64) -> u64 {
+    (file_system_bytes / 50).clamp(4 << 20, 256 << 20)
 }
 
 /// Sets what the umask may have taken away. Some file systems have no modes to set.
@@ -176,4 +180,20 @@ pub(crate) fn delete(path: &Path) -> Result<u64> {
 
 pub(crate) fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reserve_is_a_fiftieth_within_bounds() {
+        assert_eq!([100 << 20, 5000 << 20, 1 << 50].map(reserve), [4 << 20, 100 << 20, 256 << 20]);
+    }
+
+    #[test]
+    fn more_than_the_disk_holds_is_refused_and_is_not_damage() {
+        let error = check_room(&std::env::temp_dir(), u64::MAX).unwrap_err();
+        assert!(matches!(error, Error::NoSpace { .. }) && !error.is_damage(), "{error}");
+    }
 }

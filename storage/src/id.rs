@@ -1,13 +1,14 @@
 //! The names of chunks and of checkpoints.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::num::ParseIntError;
 use std::str::FromStr;
 
 use minicbor::{Decode, Encode};
 
 /// The BLAKE3 hash of a chunk's plain bytes.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
+#[derive(Clone, Copy, PartialEq, Eq, Encode, Decode)]
 #[cbor(transparent)]
 pub struct ChunkId(#[cbor(n(0), with = "minicbor::bytes")] [u8; 32]);
 
@@ -20,6 +21,13 @@ impl ChunkId {
     /// Seeds the checksum of the stored bytes, so that those of one chunk never pass for another's.
     pub(crate) fn seed(self) -> u64 {
         u64::from_le_bytes(std::array::from_fn(|at| self.0[at]))
+    }
+}
+
+/// An id is a hash already, so a part of it spreads as well as the whole.
+impl Hash for ChunkId {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.seed());
     }
 }
 

@@ -61,7 +61,9 @@ impl Reader {
         self.catalog.find(id).map(|place| place.slot.entry.stored_len)
     }
 
-    /// Starts bringing the checkpoint in from disk, without waiting for it.
+    /// Has the kernel read further ahead of the lanes. Does not block.
+    ///
+    /// Asking for the data outright, with `POSIX_FADV_WILLNEED`, makes a cold restart slower.
     pub fn prefetch(&self) {
         for input in &self.open {
             let _ = posix_fadvise(&input.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_SEQUENTIAL);

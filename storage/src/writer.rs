@@ -109,7 +109,7 @@ impl Writer {
             if new_dirs {
                 file::sync_dir(&store.dir)?;
             }
-            check_bases(&store, members.bases.iter().map(|&base| &earlier.packs[base]))?;
+            Pack::check_still_sound(&store, members.bases.iter().map(|&base| &earlier.packs[base]))?;
             let head = record::encode(Kind::Summary(id), Summary { bytes: summary(added) }, &path)?;
             draft.write_sparingly(&[head, contents].concat(), 0)?;
             draft.sync()
@@ -124,15 +124,6 @@ impl Writer {
         draft.publish(&path)?;
         file::sync_dir(&store.manifests())?;
         Ok(id)
-    }
-}
-
-/// Fails if a pack that the checkpoint builds on has been lost or marked since the writer began.
-fn check_bases<'a>(store: &Store, mut bases: impl Iterator<Item = &'a Pack>) -> Result<()> {
-    let sound: HashSet<_> = Pack::list(&store.packs(), store.trust)?.into_iter().collect();
-    match bases.find(|base| !sound.contains(base)) {
-        Some(base) => Err(Error::damaged(&base.path, "this came to light during the checkpoint; take another")),
-        None => Ok(()),
     }
 }
 

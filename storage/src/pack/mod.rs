@@ -3,6 +3,7 @@
 mod spool;
 mod write;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use minicbor::{Decode, Encode};
@@ -12,7 +13,7 @@ use crate::codec::grown;
 use crate::error::Context;
 use crate::file::{self, Input};
 use crate::record::{self, Checksum, Kind};
-use crate::{CHUNK_BYTES, CheckpointId, ChunkId, Error, Result, Trust};
+use crate::{CHUNK_BYTES, CheckpointId, ChunkId, Error, Result, Store, Trust};
 
 const EXTENSION: &str = "pack";
 /// An empty file with this in place of a pack's extension says that damage has been found in the pack.
@@ -85,9 +86,10 @@ impl Pack {
         Ok(dir.join(format!("{generation}-{:016x}.{EXTENSION}", unique.cannot("name a file in", dir)?)))
     }
 
-    /// The packs in `dir`, those without a mark first, and among them the newest.
-    pub fn list(dir: &Path, trust: Trust) -> Result<Vec<Self>> {
-        let names = file::list(dir, trust)?;
+    /// The packs of a store: those without a mark first, and among them the newest.
+    pub fn list(store: &Store) -> Result<Vec<Self>> {
+        let dir = store.packs();
+        let names = file::list(&dir, store.trust)?;
         let parse = |name: &String| {
             let (stem, _) = name.rsplit_once('.').filter(|&(_, extension)| extension == EXTENSION)?;
             let generation = stem.split_once('-')?.0.parse().ok()?;
@@ -97,6 +99,15 @@ impl Pack {
         let mut packs: Vec<_> = names.iter().filter_map(parse).collect();
         packs.sort_by_key(|pack| (pack.marked, std::cmp::Reverse(pack.generation)));
         Ok(packs)
+    }
+
+    /// Fails if any of `packs`, which had no mark when they were listed, has been lost or marked since.
+    pub fn check_still_sound<'a>(store: &Store, mut packs: impl Iterator<Item = &'a Self>) -> Result<()> {
+        let now: HashSet<_> = Self::list(store)?.into_iter().collect();
+        match packs.find(|pack| !now.contains(pack)) {
+            Some(pack) => Err(Error::damaged(&pack.path, "this has only just come to light; try again")),
+            None => Ok(()),
+        }
     }
 
     pub fn open(&self, trust: Trust) -> Result<Input> {

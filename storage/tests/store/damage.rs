@@ -59,7 +59,8 @@ fn only_checkpoints_that_need_a_bad_chunk_are_damaged() {
 #[test]
 fn known_damage_is_stored_afresh_which_also_heals_older_checkpoints() {
     let chunks = full_chunks(0..3);
-    let harms: [&dyn Fn(&Fixture, &Path); 5] = [
+    type Harm<'a> = &'a dyn Fn(&Fixture, &Path);
+    let harms: [Harm; 5] = [
         &|_, pack| fs::remove_file(pack).unwrap(),
         &|_, pack| truncate(pack, len(pack) / 2),
         &|_, pack| flip_bit(pack, len(pack) - 40),
