@@ -1,0 +1,44 @@
+//! What cannot be saved fails the checkpoint by name, and the job runs on.
+
+use crate::harness::{Job, Sandbox};
+
+const UNSAVABLE: &str = "tests/jobs/unsavable.c";
+
+#[test]
+fn a_descriptor_is_refused_by_name_until_it_is_closed() {
+    let sandbox = Sandbox::with_program(UNSAVABLE);
+    let mut job = Job::protect(&sandbox, "-- ./job userfaultfd");
+    for request in ["ckpt checkpoint ck", "ckpt checkpoint ck --stop"] {
+        job.advance();
+        sandbox.run(request).exits(1).says("userfaultfd").says("fd 3");
+    }
+    assert_eq!(sandbox.checkpoints(), [0; 0]);
+    job.advance();
+    job.stop();
+    job.finish();
+}
+
+#[test]
+fn a_refusal_leaves_the_older_checkpoint_intact() {
+    let sandbox = Sandbox::with_program(UNSAVABLE);
+    let mut job = Job::protect(&sandbox, "--keep 1 -- ./job seccomp");
+    let older = job.checkpoint();
+    job.advance();
+    sandbox.run("ckpt checkpoint ck").exits(1).says("seccomp");
+    job.advance();
+    assert_eq!(sandbox.checkpoints(), [older["id"].clone()]);
+    job.crash();
+    job.finish();
+}
+
+#[test]
+fn a_periodic_checkpoint_that_fails_is_reported_and_tried_again() {
+    let sandbox = Sandbox::with_program(UNSAVABLE);
+    let mut job = Job::protect(&sandbox, "--interval 1s -- ./job userfaultfd");
+    job.advance();
+    job.process.until("the failure is reported", |process| process.stderr().contains("userfaultfd"));
+    let latest = sandbox.checkpoints().pop();
+    job.advance();
+    job.advance();
+    job.process.until("the next try succeeds", |_| sandbox.checkpoints().pop() > latest);
+}

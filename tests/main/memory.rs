@@ -1,0 +1,25 @@
+//! Mappings and their contents.
+
+use crate::harness::{checkpoint_storms, programs, two_crashes};
+
+programs! {
+    two_crashes:
+    advice_and_locks_are_kept,
+    discarded_memory_reads_as_zeros,
+    generated_code_still_runs,
+    heap_and_brk_still_grow,
+    mappings_can_still_be_resized,
+    pages_past_end_of_file_still_fault,
+    private_file_mapping_keeps_its_changes,
+    protections_are_kept,
+    shared_file_mapping_stays_shared,
+    stack_still_grows,
+    terabyte_reservations_stay_sparse,
+    thousands_of_mappings_keep_their_places,
+}
+
+programs! {
+    checkpoint_storms:
+    allocator_and_loader_can_be_stopped_anywhere,
+    busy_memory_is_saved_at_one_instant,
+}
