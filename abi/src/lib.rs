@@ -1,0 +1,109 @@
+//! What the supervisor and the agent agree on.
+//!
+//! A restored process holds the agent that it was started with, so these layouts are part of the stored format:
+//! a change to any of them needs a new [`VERSION`].
+#![no_std]
+#![forbid(unsafe_code)]
+
+pub mod arch;
+pub mod notice;
+pub mod script;
+pub mod settings;
+
+use core::sync::atomic::{AtomicU32, AtomicU64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const VERSION: u64 = 1;
+
+/// The name of the agent's in-memory file, by which it is found among a process's mappings.
+pub const AGENT_NAME: &core::ffi::CStr = c"ckpt-agent.so";
+
+/// glibc's `SIGSETXID`, which programs can neither block nor handle. It parks threads where ptrace is denied.
+pub const PARK_SIGNAL: i32 = 33;
+
+/// Where the agent's parts are. Its ELF entry point names this table, and each place is an offset from the table,
+/// so it can be read before the agent is relocated.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+pub struct Layout {
+    pub version: u64,
+    pub text_start: u64,
+    pub text_end: u64,
+    /// Parks the calling thread. Takes a token and a signal context to leave through, or 0 to wait for a tracer.
+    pub enter: u64,
+    /// The system call instruction that completes an interrupted call; see [`arch::Finish`].
+    pub finish: u64,
+    /// The system call instruction at which a hook makes the program's own call.
+    pub pass: u64,
+    /// The system call instruction at which a thread waits with a `SIGTERM` that is held back.
+    pub hold: u64,
+    /// The top of a stack for the serving thread.
+    pub stack: u64,
+    /// [`script::BUFFER_BYTES`] for the script being run.
+    pub buffer: u64,
+    pub state: u64,
+    pub settings: u64,
+}
+
+pub const MAX_SITES: usize = 384;
+
+/// The agent's variables that the supervisor reads or writes.
+#[repr(C)]
+pub struct State {
+    /// Nonzero once the agent can park threads.
+    pub ready: AtomicU64,
+    /// The newest [`Seat`] in a list that ends with the serving thread's; 0 when no thread is parked.
+    pub seats: AtomicU64,
+    /// Address and length of the mapping that the threads left a restart through. The next checkpoint removes it.
+    pub leftover: [AtomicU64; 2],
+    /// Address and count of this process's copy of the [`settings::Alias`] table.
+    pub aliases: [AtomicU64; 2],
+    /// Where glibc keeps a thread's rseq area, from the thread pointer; 0 if it keeps none.
+    pub rseq_offset: AtomicU64,
+    /// The address of libc's `clock_gettime`, whose first bytes a restart replaces.
+    pub clock_gettime: AtomicU64,
+    /// The address of the executable's path, if a restart could not set `/proc/self/exe`.
+    pub executable: AtomicU64,
+    /// How many of `sites` are in use; 0 in a program that has no hooks.
+    pub site_count: AtomicU64,
+    /// Each is a [`Site`].
+    pub sites: [[AtomicU64; 3]; MAX_SITES],
+}
+
+/// A system call instruction in libc that has been hooked.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+pub struct Site {
+    pub address: u64,
+    /// Where a thread that is about to run the instruction goes instead, to pass through the hook again.
+    pub reentry: u64,
+    /// The call's number, or [`Site::ANY`], when it is kept in the word below the stack pointer.
+    pub number: u64,
+}
+
+impl Site {
+    pub const ANY: u64 = u64::MAX;
+}
+
+/// A parked thread. It lies on that thread's stack.
+#[repr(C)]
+pub struct Seat {
+    pub next: AtomicU64,
+    pub tid: u64,
+    /// The signal context that the thread leaves through, or 0.
+    pub context: u64,
+    pub order: AtomicU32,
+    pub count: AtomicU32,
+    pub calls: AtomicU64,
+    /// Space for a [`arch::Finish`], for a thread whose signal frame fills the space under its stack pointer.
+    pub room: [AtomicU64; arch::FINISH_WORDS],
+}
+
+/// The abstract socket name for a token. It starts with the zero byte that marks it as abstract.
+pub fn socket_name(token: u64) -> [u8; 22] {
+    let mut name = *b"\0ckpt-0000000000000000";
+    for (place, digit) in name.iter_mut().rev().take(16).enumerate() {
+        *digit = b"0123456789abcdef"[(token >> (4 * place)) as usize & 15];
+    }
+    name
+}

@@ -1,0 +1,23 @@
+//! The image of a job, and how each kind of resource is captured and restored.
+//!
+//! [`freeze`] parks the job's threads in the agent, [`capture`] describes each process through [`remote`] calls, and
+//! [`contents`] moves the bytes. Restoring uses the same calls on new processes, which the `restart` crate makes.
+
+pub mod agent;
+pub mod arch;
+pub mod capture;
+pub mod contents;
+pub mod descriptors;
+pub mod files;
+pub mod freeze;
+pub mod image;
+pub mod ipc;
+pub mod journal;
+pub mod memory;
+pub mod proc;
+pub mod process;
+pub mod remote;
+pub mod restore;
+pub mod sys;
+pub mod types;
+pub mod witness;

@@ -1,0 +1,29 @@
+//! What a running job tells the supervisor before it acts.
+//!
+//! A notice is one message on a connection of its own: a [`Notice`], then two paths, each ended by a zero. The
+//! thread waits until the supervisor answers with one byte.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+pub struct Notice {
+    pub kind: u32,
+    pub detail: i32,
+    /// The descriptors that the paths are relative to.
+    pub directories: [i32; 2],
+}
+
+/// The path is about to be opened; `detail` holds the flags.
+pub const OPEN: u32 = 0;
+/// A directory, link or special file is about to be made.
+pub const CREATE: u32 = 1;
+pub const REMOVE: u32 = 2;
+/// `detail` holds the flags of `renameat2`.
+pub const RENAME: u32 = 3;
+/// A `SIGTERM` has come; `detail` is its sender. It is delivered when the connection closes.
+pub const TERMINATE: u32 = 4;
+/// The path is about to be watched with inotify, which does not tell the paths of its watches.
+pub const WATCH: u32 = 5;
+/// The job has got hold of a System V object: add its [`kind`](crate::settings::Alias::kind). `detail` is its real id.
+pub const IPC: u32 = 16;

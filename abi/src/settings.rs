@@ -1,0 +1,113 @@
+//! What the supervisor tells every agent of a job. It writes this into the file that new programs preload, and into
+//! each process that it restores.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Settings {
+    /// The token of the socket that takes [`Notice`](crate::notice::Notice)s; 0 if there is none.
+    pub supervisor: u64,
+    /// Nonzero if process and thread ids differ from those that the job knows.
+    pub translate_ids: u64,
+    /// Nonzero if the ids of System V objects do.
+    pub translate_ipc: u64,
+    /// Nanoseconds to add to the monotonic clocks, where no time namespace does it.
+    pub monotonic_offset: i64,
+    pub boottime_offset: i64,
+    /// Offset and count of the [`Alias`] table in the preloaded file.
+    pub aliases: [u64; 2],
+    /// The path that preloads the agent, ended by a zero.
+    pub preload: [u8; 48],
+    /// Reading a file under this directory makes it an input of the job. Ended by a zero, and cut short if it is long.
+    pub directory: [u8; 512],
+}
+
+/// The second of the two environment entries that carry the agent into a new program; the first is `LD_PRELOAD`.
+/// The agent hides both, and a pair leaves a gap that can be filled without moving the auxiliary vector.
+pub const MARKER: &core::ffi::CStr = c"CKPT_AGENT=1";
+
+/// A task or System V object that was restored: the id that the job knows, and the one that the kernel knows.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Alias {
+    pub kind: u64,
+    pub known: i32,
+    pub real: i32,
+    /// Nanoseconds that the thread ran before the restart.
+    pub thread_cpu: u64,
+    /// For a process, the user and system nanoseconds that it used before the restart.
+    pub process_cpu: [u64; 2],
+    /// The same for the children that it had waited for.
+    pub children_cpu: [u64; 2],
+}
+
+pub const TASK: u64 = 0;
+pub const SHARED_MEMORY: u64 = 1;
+pub const SEMAPHORES: u64 = 2;
+pub const MESSAGE_QUEUE: u64 = 3;
+
+/// No kernel hands out a task id this large.
+const TASK_LIMIT: i32 = 1 << 22;
+
+/// Translates ids of one kind in both directions.
+#[derive(Clone, Copy)]
+pub struct Aliases<'a> {
+    pub table: &'a [Alias],
+    pub kind: u64,
+}
+
+impl<'a> Aliases<'a> {
+    pub fn by_known(self, id: i32) -> Option<&'a Alias> {
+        self.table.iter().find(|alias| alias.known == id && alias.kind == self.kind)
+    }
+
+    pub fn by_real(self, id: i32) -> Option<&'a Alias> {
+        self.table.iter().find(|alias| alias.real == id && alias.kind == self.kind)
+    }
+
+    /// The id by which the job knows something. A newcomer keeps its real id unless a restored one is known by it.
+    pub fn known(self, real: i32) -> i32 {
+        if let Some(alias) = self.by_real(real) {
+            return alias.known;
+        }
+        let mut id = real;
+        while let Some(taken) = self.by_known(id) {
+            // System V ids have no unused range, so a newcomer takes the real id of the object that displaced it.
+            id = if self.kind == TASK { id + TASK_LIMIT } else { taken.real };
+        }
+        id
+    }
+
+    pub fn real(self, known: i32) -> i32 {
+        if let Some(alias) = self.by_known(known) {
+            return alias.real;
+        }
+        if self.kind == TASK {
+            return known % TASK_LIMIT;
+        }
+        let mut id = known;
+        while let Some(taken) = self.by_real(id) {
+            id = taken.known;
+        }
+        id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn newcomers_never_share_an_id_with_restored_things() {
+        for kind in [TASK, SEMAPHORES] {
+            let pairs = [(5, 6), (6, 7), (2, 9), (5 + TASK_LIMIT, 3)];
+            let table = pairs.map(|(known, real)| Alias { kind, known, real, ..Alias::default() });
+            let aliases = Aliases { table: &table, kind };
+            for real in 1..12 {
+                assert_eq!(aliases.real(aliases.known(real)), real);
+            }
+            assert_eq!((aliases.known(6), aliases.real(2), aliases.known(11)), (5, 9, 11));
+        }
+    }
+}

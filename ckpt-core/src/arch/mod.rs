@@ -1,0 +1,42 @@
+//! Everything that is particular to x86-64.
+
+pub mod cpu;
+pub mod interrupted;
+pub mod registers;
+pub mod vector;
+
+/// The end of the address space that a process has unless it asks for more.
+pub const USER_END: u64 = 0x7fff_ffff_f000;
+
+pub const ARCH_SET_GS: i32 = 0x1001;
+pub const ARCH_SET_FS: i32 = 0x1002;
+pub const ARCH_GET_FS: i32 = 0x1003;
+pub const ARCH_GET_GS: i32 = 0x1004;
+pub const ARCH_GET_XCOMP_PERM: i32 = 0x1022;
+pub const ARCH_REQ_XCOMP_PERM: i32 = 0x1023;
+/// What glibc puts before the abort handler of a restartable sequence.
+pub const RSEQ_SIGNATURE: u32 = 0x5305_3053;
+
+/// A function that returns `-ENOSYS`.
+pub const NOT_IMPLEMENTED: [u8; 8] = [0x48, 0xc7, 0xc0, 0xda, 0xff, 0xff, 0xff, 0xc3];
+
+/// Code at `from` that jumps to `to`, less than 2 GiB away. The vDSO's entry points may be only five bytes long.
+pub fn near_jump(from: u64, to: u64) -> Vec<u8> {
+    [&[0xe9][..], &(to.wrapping_sub(from + 5) as u32).to_le_bytes()].concat()
+}
+
+/// Code that jumps anywhere.
+pub fn far_jump(to: u64) -> Vec<u8> {
+    [&[0xff, 0x25, 0, 0, 0, 0][..], &to.to_le_bytes()].concat()
+}
+
+/// Leaves this program for an agent's entry point, on the agent's stack.
+///
+/// # Safety
+/// The layout is that of an agent in this process, every signal is blocked, and no other thread runs.
+pub unsafe fn enter(layout: &ckpt_abi::Layout, token: u64) -> ! {
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::arch::asm!("mov rsp, {}", "jmp {}", in(reg) layout.stack, in(reg) layout.enter, in("rdi") token, in("rsi") 0, options(noreturn))
+    }
+}

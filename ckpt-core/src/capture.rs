@@ -1,0 +1,280 @@
+//! Takes a checkpoint: freezes the job, describes it, copies its memory, and stores that while the job runs on.
+
+use crate::agent::Preload;
+use crate::contents::{Meter, Saver, Staging, parallel};
+use crate::descriptors::{self, Inherited, Table};
+use crate::files::{Files, Known, Role, Unsynced};
+use crate::freeze::{Freezer, Frozen, Member, describe};
+use crate::image::{Image, Surroundings};
+use crate::proc::{self, Fields};
+use crate::process::{Process, threads};
+use crate::remote::room;
+use crate::types::{Busy, BytePath, TaskId};
+use crate::witness::Witness;
+use crate::{call, ipc};
+use anyhow::{Context, Result, anyhow};
+use ckpt_abi::settings::{Alias, Aliases, TASK};
+use ckpt_storage::Writer;
+use nix::unistd::Pid;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// How long a job that is in a passing state is given to leave it.
+const RETRY_FOR: Duration = Duration::from_secs(3);
+const TICK: Duration = Duration::from_millis(100);
+
+/// A running job, as its supervisor knows it.
+pub struct Job {
+    /// The parent of the top process, and of every orphan.
+    pub keeper: Pid,
+    pub top: Pid,
+    /// The descriptors that the job was given.
+    pub inherited: Vec<Inherited>,
+    pub preload: Preload,
+    pub cpu_features: BTreeSet<String>,
+}
+
+/// What the parts of a capture share.
+pub struct Capture<'a, 'w> {
+    pub job: &'a Job,
+    pub witness: &'a mut Witness,
+    pub saver: &'a mut Saver<'w>,
+    pub files: Files,
+    /// The id by which the job knows each of its processes and threads.
+    pub tasks: HashMap<Pid, TaskId>,
+}
+
+impl Job {
+    pub fn aliases(&self, kind: u64) -> Aliases<'_> {
+        Aliases { table: &self.preload.aliases, kind }
+    }
+
+    /// The id by which the job knows a task, given its id in the job's PID namespace.
+    pub fn known(&self, inner: i32) -> TaskId {
+        TaskId(if inner > 0 && self.preload.settings.translate_ids != 0 {
+            self.aliases(TASK).known(inner)
+        } else {
+            inner
+        })
+    }
+
+    pub fn is_running(&self) -> bool {
+        proc::stat(self.top)
+            .is_ok_and(|stat| stat.ppid == self.keeper.as_raw() && (stat.state != 'Z' || stat.num_threads > 1))
+    }
+
+    /// Whether a process is the keeper or one of the job's.
+    pub fn has(&self, process: Pid) -> bool {
+        let parent = |process: &Pid| proc::stat(*process).ok().map(|stat| Pid::from_raw(stat.ppid));
+        std::iter::successors(Some(process), parent).any(|ancestor| ancestor == self.keeper)
+    }
+
+    /// The same, for an id as the job's processes see it. From within a PID namespace, every outsider is 0.
+    pub fn has_inner(&self, process: i32) -> bool {
+        let namespace = |process| proc::link(process, "ns/pid").ok();
+        if namespace(self.keeper) == namespace(Pid::this()) { self.has(Pid::from_raw(process)) } else { process != 0 }
+    }
+
+    /// What a task had used before the last restart.
+    pub fn history(&self, inner: i32) -> Alias {
+        self.aliases(TASK).by_real(inner).copied().unwrap_or_default()
+    }
+}
+
+/// What follows a checkpoint.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Then {
+    RunOn,
+    /// The job stays frozen until the checkpoint is committed, and is then ended.
+    Stop,
+}
+
+pub struct Taken {
+    pub image: Image,
+    pub pause: Duration,
+}
+
+/// Takes the checkpoints of one job.
+pub struct Checkpointer {
+    freezer: Freezer,
+    known: Known,
+    next_segment: u64,
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Checkpointer {
+    pub fn new(next_segment: u64) -> Result<Self> {
+        Ok(Self { freezer: Freezer::new()?, known: Known::default(), next_segment })
+    }
+
+    /// Takes a checkpoint, and hands it to `commit`. Whatever fails, the job runs on. `tick` is called now and then.
+    pub fn take<T: Send>(
+        &mut self,
+        job: &Job,
+        witness: &Mutex<Witness>,
+        (then, meter, tick): (Then, &Meter, &dyn Fn()),
+        writer: impl Fn() -> Result<Writer> + Sync,
+        commit: impl Fn(Writer, Taken) -> Result<T> + Sync,
+    ) -> Result<T> {
+        let (began, mut delay) = (Instant::now(), Duration::from_millis(2));
+        loop {
+            let (running, ended) = std::sync::mpsc::channel::<()>();
+            let attempt = || {
+                let _running = running;
+                self.attempt(job, witness, (then, meter), writer()?, &commit)
+            };
+            let outcome = std::thread::scope(|scope| {
+                let thread = std::thread::Builder::new().spawn_scoped(scope, attempt)?;
+                while ended.recv_timeout(TICK) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+                    tick();
+                }
+                std::io::Result::Ok(thread.join())
+            })?;
+            match outcome.unwrap_or_else(|_| Err(anyhow!("ckpt has a bug; please report the message above"))) {
+                Err(error) if error.is::<Busy>() && began.elapsed() < RETRY_FOR => std::thread::sleep(delay),
+                outcome => return outcome,
+            }
+            delay = (delay * 2).min(RETRY_FOR / 10);
+        }
+    }
+
+    fn attempt<T>(
+        &mut self,
+        job: &Job,
+        witness: &Mutex<Witness>,
+        (then, meter): (Then, &Meter),
+        writer: Writer,
+        commit: impl Fn(Writer, Taken) -> Result<T>,
+    ) -> Result<T> {
+        let mut staging = if then == Then::RunOn { Staging::for_job(job.keeper) } else { Staging::default() };
+        let (mut saver, mut unsynced) = (Saver::new(&writer, meter), Unsynced::default());
+        let stopped_at = Instant::now();
+        let frozen = self.freezer.freeze(job.keeper)?;
+
+        let mut watching = lock(witness);
+        let mut capture =
+            Capture { job, witness: &mut watching, saver: &mut saver, files: Files::default(), tasks: HashMap::new() };
+        let (mut image, borrowed) = describe_job(&frozen, &mut capture)?;
+        image.files = capture.files.finish(&mut saver, &mut self.known, &mut unsynced);
+        saver.while_frozen(&mut staging)?;
+        // Our copies of its descriptors would keep its pipes open and its locks held.
+        drop(borrowed);
+        image.segment = self.next_segment;
+        self.next_segment += 1;
+        watching.journal.begin(image.segment);
+        image.shared_files = watching.journal.shared().map(BytePath::from).collect();
+        let written = watching.take_unsynced(&mut unsynced);
+        // These may be written and closed before the next checkpoint, with no notice.
+        watching.still_unsynced(
+            image
+                .files
+                .iter()
+                .filter(|file| matches!(file.role, Role::Output { .. }))
+                .map(|file| file.path.0.clone())
+                .collect(),
+        );
+        drop(watching);
+
+        // The job keeps the cores that it was using, unless it uses them all.
+        let (cores, busy) = (parallel::cores(), frozen.busy_threads());
+        let threads = if then == Then::RunOn && busy < cores { cores - busy } else { cores };
+        let frozen = Some(frozen).filter(|_| then == Then::Stop);
+        let pause = stopped_at.elapsed();
+        let stored = std::thread::scope(|scope| {
+            let syncing = std::thread::Builder::new().spawn_scoped(scope, || unsynced.sync())?;
+            let contents = saver.finish(staging, threads);
+            syncing.join().map_err(|_| anyhow!("ckpt has a bug; please report the message above"))?.and(contents)
+        });
+        image.contents = stored.inspect_err(|_| lock(witness).still_unsynced(written))?;
+        self.known.learn(&image.contents);
+        let pause = if frozen.is_some() { stopped_at.elapsed() } else { pause };
+        let committed = commit(writer, Taken { image, pause })?;
+        frozen.map(Frozen::kill);
+        Ok(committed)
+    }
+
+    /// What a job that has ended leaves: its inputs, to tell whether it is the same job, and its output streams.
+    pub fn remains(&mut self, job: &Job, witness: &mut Witness, writer: &Writer) -> Result<Image> {
+        let (meter, mut unsynced) = (Meter::default(), Unsynced::default());
+        let mut saver = Saver::new(writer, &meter);
+        let mut capture = Capture { job, witness, saver: &mut saver, files: Files::default(), tasks: HashMap::new() };
+        let table = Table::new(&job.inherited)?;
+        let (descriptions, objects) = descriptors::capture(&table, &mut capture)?;
+        capture.witness.enter_inputs(&mut capture.files);
+        let files = capture.files.finish(&mut saver, &mut self.known, &mut unsynced);
+        saver.while_frozen(&mut Staging::default())?;
+        let contents = saver.finish(Staging::default(), parallel::cores())?;
+        // The checkpoints are about to go, so the results must not be lost with the node.
+        witness.take_unsynced(&mut unsynced);
+        unsynced.sync()?;
+        Ok(Image { descriptions, objects, files, contents, segment: self.next_segment, ..Image::default() })
+    }
+}
+
+/// Gives the image without its files and contents, and what must be held until those have been read.
+fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl Sized + use<>)> {
+    let job = capture.job;
+    let keeper = Fields::read(job.keeper, "status")?;
+    let of_keeper = |key| keeper.number(key).map(|inner| job.known(inner));
+    capture.tasks.insert(job.keeper, of_keeper("NSpid")?);
+    for member in &frozen.0 {
+        let pid = member.pid();
+        capture.tasks.insert(pid, job.known(Fields::read(pid, "status")?.number("NSpid")?));
+    }
+    capture.tasks.extend(
+        frozen.live().flat_map(|parked| &parked.threads).map(|thread| (thread.tid, job.known(thread.seat.tid))),
+    );
+    let top = frozen.live().find(|parked| parked.pid == job.top).context("the job has ended")?;
+
+    let mut table = Table::new(&job.inherited)?;
+    let mut lists = HashMap::new();
+    for parked in frozen.live() {
+        lists.insert(
+            parked.pid,
+            table.add_process(parked, capture.tasks[&parked.pid]).with_context(|| describe(parked.pid))?,
+        );
+    }
+    // Descriptors come first, since a file with no name is best read through one.
+    let (descriptions, objects) = descriptors::capture(&table, capture)?;
+    let stopped: Vec<Pid> = frozen.live().filter(|parked| parked.stopped).map(|parked| parked.pid).collect();
+    let processes = frozen.0.iter().map(|member| {
+        let process = match member {
+            Member::Live(parked) => {
+                Process::capture(parked, lists.remove(&parked.pid).unwrap_or_default(), &stopped, &keeper, capture)
+            }
+            Member::Zombie(pid) => Process::capture_zombie(*pid, &keeper, capture),
+        };
+        process.with_context(|| describe(member.pid()))
+    });
+    let processes = processes.collect::<Result<_>>()?;
+    let (system_v, attached) = ipc::capture(capture)?;
+    capture.witness.enter_inputs(&mut capture.files);
+    let scratch_directories = capture.witness.enter_scratch(&mut capture.files).iter().map(BytePath::from).collect();
+
+    let settings = &job.preload.settings;
+    let read = |clock: i32| call!(SYS_clock_gettime, clock, room(16));
+    let [monotonic, boot] = top.remote.each([read(libc::CLOCK_MONOTONIC), read(libc::CLOCK_BOOTTIME)])?.map(|reply| {
+        let [seconds, nanoseconds]: [u64; 2] = reply.get();
+        seconds * 1_000_000_000 + nanoseconds
+    });
+    let surroundings = Surroundings {
+        keeper: capture.tasks[&job.keeper],
+        top: capture.tasks[&job.top],
+        group: of_keeper("NSpgid")?,
+        session: of_keeper("NSsid")?,
+        clocks: [
+            monotonic.wrapping_add_signed(settings.monotonic_offset),
+            boot.wrapping_add_signed(settings.boottime_offset),
+        ],
+        cores: threads::cores_of(job.keeper)?,
+        cpu_features: job.cpu_features.clone(),
+        boot: proc::boot_id(),
+    };
+    let image =
+        Image { processes, descriptions, objects, system_v, scratch_directories, surroundings, ..Image::default() };
+    Ok((image, (table, attached)))
+}

@@ -1,0 +1,129 @@
+//! Brings contents back from the store, verified, on all cores.
+
+use super::save::read_window;
+use super::{Content, ContentId, Extent, Kind, Meter, Window, parallel};
+use crate::types::Span;
+use anyhow::{Context, Result};
+use ckpt_storage::{CHUNK_BYTES, ChunkId, Reader};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Mutex;
+
+const HUGE_PAGE: u64 = 2 << 20;
+
+/// The contents of one checkpoint.
+#[derive(Clone, Copy)]
+pub struct Loader<'a> {
+    pub contents: &'a [Content],
+    pub reader: &'a Reader,
+    pub meter: &'a Meter,
+}
+
+/// Extents that share a huge page go to one thread, which then faults it in once and fills it while it is in cache.
+fn batches(content: &Content) -> impl Iterator<Item = &[Extent]> {
+    content.extents.chunk_by(|one, next| one.window.start / HUGE_PAGE == next.window.start / HUGE_PAGE)
+}
+
+impl<'a> Loader<'a> {
+    pub fn get(&self, id: ContentId) -> Result<&'a Content> {
+        self.contents.get(id.0).context("the image names content that it does not have")
+    }
+
+    /// Passes each run of stored pages, with its offset, to `sink`.
+    pub fn read(&self, id: ContentId, sink: impl Fn(u64, &[u8]) -> Result<()> + Sync) -> Result<()> {
+        let batches: Vec<_> = batches(self.get(id)?).collect();
+        parallel::each(
+            batches.into_iter(),
+            parallel::cores(),
+            || (self.reader.lane(), Vec::new()),
+            |(lane, buffer), batch| {
+                batch.iter().try_for_each(|extent| {
+                    buffer.resize(extent.window.bytes(), 0);
+                    lane.get(extent.chunk, buffer)?;
+                    extent.window.runs().try_for_each(|(offset, place)| sink(offset, &buffer[place]))
+                })
+            },
+        )
+    }
+
+    /// Checks that the content can be read, if it is stored.
+    pub fn verify(&self, id: ContentId) -> Result<()> {
+        if self.get(id)?.kind == Kind::Stored { self.read(id, |_, _| Ok(())) } else { Ok(()) }
+    }
+
+    /// Writes the content into a file of `length` bytes that holds only zeros.
+    pub fn write_to(&self, id: ContentId, file: &File, length: u64) -> Result<()> {
+        self.read(id, |offset, bytes| {
+            let wanted = length.saturating_sub(offset).min(bytes.len() as u64) as usize;
+            Ok(file.write_all_at(&bytes[..wanted], offset)?)
+        })
+    }
+
+    /// Whether `file`, cut to `length`, holds this content within `spans`.
+    pub fn matches(&self, id: ContentId, file: &File, length: u64, spans: &[Span]) -> Result<bool> {
+        let (content, found) = (self.get(id)?, Mutex::new(Vec::new()));
+        if content.kind == Kind::Unknown || file.metadata()?.len() < length {
+            return Ok(false);
+        }
+        let windows = Window::covering(spans);
+        parallel::each(
+            windows.chunks(8),
+            parallel::cores(),
+            || vec![0; CHUNK_BYTES],
+            |buffer, batch| {
+                for window in batch {
+                    read_window(file, *window, length, &mut buffer[..window.bytes()])?;
+                    let window = window.without_zeros(buffer);
+                    let extent =
+                        (window.pages != 0).then(|| Extent { window, chunk: ChunkId::of(&buffer[..window.bytes()]) });
+                    _ = found.lock().map(|mut found| found.extend(extent));
+                }
+                Ok(())
+            },
+        )?;
+        let mut found = found.into_inner()?;
+        found.sort_by_key(|extent| extent.window);
+        Ok(found == content.extents)
+    }
+}
+
+/// Decodes contents straight into this process's memory. Each comes with what is added to its offsets to give
+/// addresses, and whether it is in huge pages.
+///
+/// # Safety
+/// Those addresses are writable memory that nothing else uses.
+pub unsafe fn load_in_place(loader: Loader, targets: &[(&Content, u64, bool)]) -> Result<()> {
+    let work = targets.iter().flat_map(|(content, shift, huge)| batches(content).map(|batch| (batch, *shift, *huge)));
+    let work: Vec<_> = work.collect();
+    let bytes: u64 = targets.iter().map(|(content, ..)| content.bytes()).sum();
+    let threads = parallel::cores().min((bytes / HUGE_PAGE) as usize);
+    parallel::each(
+        work.into_iter(),
+        threads,
+        || (loader.reader.lane(), Vec::new()),
+        |(lane, buffer), (batch, shift, huge)| {
+            for extent in batch {
+                let mut runs = extent.window.runs().map(|(offset, place)| {
+                    let start = offset.wrapping_add(shift) as *mut u8;
+                    // SAFETY: the caller's promise; no two extents share a page. Faulting in bulk is only a speed-up.
+                    unsafe {
+                        if !huge {
+                            libc::madvise(start.cast(), place.len(), libc::MADV_POPULATE_WRITE);
+                        }
+                        (std::slice::from_raw_parts_mut(start, place.len()), place)
+                    }
+                });
+                match runs.next() {
+                    Some((whole, place)) if place.len() == extent.window.bytes() => lane.get(extent.chunk, whole)?,
+                    first => {
+                        buffer.resize(extent.window.bytes(), 0);
+                        lane.get(extent.chunk, buffer)?;
+                        first.into_iter().chain(runs).for_each(|(run, place)| run.copy_from_slice(&buffer[place]));
+                    }
+                }
+                loader.meter.advance(extent.window.bytes() as u64);
+            }
+            Ok(())
+        },
+    )
+}

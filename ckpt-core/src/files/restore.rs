@@ -1,0 +1,293 @@
+//! Compares a checkpoint's files with what is on disk, and puts them back.
+
+use super::{Aside, File, FileId, Role, Stamp, open_own, sync_parent};
+use crate::contents::{Kind, Loader};
+use crate::descriptors::Inherited;
+use crate::journal::History;
+use crate::proc;
+use crate::types::PathMap;
+use anyhow::{Context, Result, bail};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use std::fs;
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+/// How a file on disk stands to the checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Finding {
+    Same,
+    /// It holds what it held, and this much more.
+    Grown(u64),
+    Different,
+    Missing,
+}
+
+impl File {
+    fn is_stored(&self, loader: Loader) -> bool {
+        self.content.is_some_and(|id| loader.get(id).is_ok_and(|content| content.kind == Kind::Stored))
+    }
+
+    pub fn compare(&self, path: &Path, loader: Loader) -> Result<Finding> {
+        let Some(now) = fs::metadata(path).ok().filter(|file| file.is_file()).map(|file| Stamp::of(&file)) else {
+            return Ok(Finding::Missing);
+        };
+        let steady = matches!(self.role, Role::Source | Role::Library);
+        let content = self.content.filter(|id| loader.get(*id).is_ok_and(|content| content.kind != Kind::Unknown));
+        let holds_the_same = match content {
+            _ if steady && now == self.stamp => true,
+            Some(id) => loader.matches(id, &open_own(path, libc::O_RDONLY)?, self.stamp.size, &self.covered)?,
+            None if steady => self.stamp.resembles(&now),
+            None => now.size >= self.stamp.size,
+        };
+        Ok(match now.size.saturating_sub(self.stamp.size) {
+            _ if !holds_the_same => Finding::Different,
+            0 => Finding::Same,
+            // Only the mapped parts of a library are compared, so one of another size is another library.
+            _ if self.role == Role::Library => Finding::Different,
+            more => Finding::Grown(more),
+        })
+    }
+
+    fn has_name(&self) -> bool {
+        !matches!(self.role, Role::Deleted | Role::Memory { .. })
+    }
+}
+
+/// Puts a job's files back as they were at a checkpoint: first what the journal records, then what the job held.
+pub struct Rollback<'a> {
+    files: &'a [File],
+    loader: Loader<'a>,
+    paths: Vec<PathBuf>,
+    /// Nothing for a file that cannot be judged until the journal has been undone.
+    findings: Vec<Option<Finding>>,
+    /// Inputs and outputs that have been changed from outside.
+    pub changed: Vec<PathBuf>,
+    history: History,
+}
+
+impl<'a> Rollback<'a> {
+    /// Looks at everything, and touches nothing. Fails if some file cannot be put back. A file that was modified after
+    /// `died` was not modified by the job. `spare` are streams that need not be there, since the rest goes elsewhere.
+    pub fn plan(
+        files: &'a [File],
+        loader: Loader<'a>,
+        map: &PathMap,
+        history: History,
+        died: Option<SystemTime>,
+        spare: &[FileId],
+    ) -> Result<Self> {
+        let paths: Vec<PathBuf> = files.iter().map(|file| map.apply(&file.path)).collect();
+        let (mut findings, mut changed) = (Vec::new(), history.check()?);
+        for (index, (file, path)) in files.iter().zip(&paths).enumerate() {
+            let judged = file.has_name() && !history.covers(path);
+            let mut finding = judged
+                .then(|| file.compare(path, loader))
+                .transpose()
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            if finding == Some(Finding::Missing) && spare.contains(&FileId(index)) {
+                finding = Some(Finding::Same);
+            }
+            let modified_since = || {
+                fs::metadata(path)
+                    .and_then(|file| file.modified())
+                    .ok()
+                    .zip(died)
+                    .is_some_and(|(time, died)| time > died)
+            };
+            let from_outside = match (file.role, finding) {
+                (_, None | Some(Finding::Same)) | (Role::Stream { .. }, _) => false,
+                (Role::Output { append_only }, Some(finding)) => {
+                    finding == Finding::Missing && file.input
+                        || !(append_only && finding != Finding::Different) && modified_since()
+                }
+                _ => file.input,
+            };
+            changed.extend(from_outside.then(|| path.clone()));
+            finding.map_or(Ok(()), |finding| can_restore(file, path, finding, loader))?;
+            if let Some(content) = file.content.filter(|_| !matches!(finding, Some(Finding::Same | Finding::Grown(_))))
+            {
+                loader.verify(content)?;
+            }
+            findings.push(finding);
+        }
+        changed.sort();
+        changed.dedup();
+        Ok(Self { files, loader, paths, findings, changed, history })
+    }
+
+    /// If this is interrupted, it can be planned and carried out again.
+    pub fn carry_out(self, aside: &mut Aside, notes: &mut Vec<String>) -> Result<Opened> {
+        let shared = self.history.undo(aside, notes)?;
+        let mut opened = Opened { paths: self.paths, stand_ins: Vec::new() };
+        for ((file, path), finding) in self.files.iter().zip(&mut opened.paths).zip(self.findings) {
+            let mut restore = || -> Result<Option<fs::File>> {
+                if !file.has_name() {
+                    return stand_in(file, path, self.loader).map(Some);
+                }
+                let finding = finding.map_or_else(|| file.compare(path, self.loader), Ok)?;
+                can_restore(file, path, finding, self.loader)?;
+                let is_shared = file.role == Role::Stream { shared: true } || shared.contains(path.as_path());
+                match (file.role, finding) {
+                    (_, Finding::Same) => {}
+                    (Role::Library, _) => return stand_in(file, path, self.loader).map(Some),
+                    (Role::Source, Finding::Grown(_)) if file.held => {
+                        notes.push(format!("{} has grown since the checkpoint", path.display()))
+                    }
+                    (Role::Source, _) => {}
+                    (_, Finding::Grown(more)) if is_shared => notes.push(crate::journal::repeated(path, more)),
+                    (_, Finding::Grown(_)) => cut(path, file.stamp, aside)?,
+                    (_, Finding::Different | Finding::Missing) if file.is_stored(self.loader) => {
+                        rewrite(file, path, is_shared, self.loader, aside)?
+                    }
+                    _ => {}
+                }
+                Ok(None)
+            };
+            let stand_in = restore().with_context(|| format!("cannot put back {}", path.display()))?;
+            if let Some(stand_in) = stand_in {
+                *path = proc::own(&stand_in);
+                opened.stand_ins.push((file.role, stand_in));
+            }
+        }
+        Ok(opened)
+    }
+}
+
+/// For a job that has finished: gives the inputs that have changed since. If there are none, it puts back each output
+/// that one of `streams` leads to and that has been truncated.
+pub fn put_back_outputs(
+    files: &[File],
+    loader: Loader,
+    streams: &[Inherited],
+    aside: &mut Aside,
+) -> Result<Vec<PathBuf>> {
+    let mut changed = Vec::new();
+    for file in files.iter().filter(|file| file.input && file.has_name()) {
+        changed.extend((file.compare(&file.path, loader)? != Finding::Same).then(|| file.path.0.clone()));
+    }
+    for file in files.iter().filter(|file| changed.is_empty() && matches!(file.role, Role::Stream { .. })) {
+        let ours: Vec<_> = streams.iter().filter(|stream| stream.is_file(&file.path) == Some(true)).collect();
+        if !ours.is_empty() && file.compare(&file.path, loader)? == Finding::Different {
+            loader.verify(file.content.context("it was not stored")?)?;
+            rewrite(file, &file.path, file.role == Role::Stream { shared: true }, loader, aside)?;
+            // Whatever shares the stream goes on after the job's output.
+            ours.iter()
+                .try_for_each(|stream| nix::unistd::lseek(&stream.fd, 0, nix::unistd::Whence::SeekEnd).map(drop))?;
+        }
+    }
+    Ok(changed)
+}
+
+fn can_restore(file: &File, path: &Path, finding: Finding, loader: Loader) -> Result<()> {
+    // The job cannot have changed what it had appended. A shell or an earlier rollback may have cut it.
+    let edited = file.role == Role::Output { append_only: true }
+        && path.metadata().is_ok_and(|now| now.len() >= file.stamp.size);
+    let path = path.display();
+    match finding {
+        _ if !file.held => Ok(()),
+        Finding::Missing if !file.is_stored(loader) => {
+            bail!("{path} is missing, and the job has it open; put it back, or name its new place with --map OLD=NEW")
+        }
+        Finding::Different if !file.is_stored(loader) || edited => {
+            bail!("{path} has changed since the checkpoint, and the job has it open; put it back as it was")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Cuts a file that has grown back to its earlier length.
+pub fn cut(path: &Path, earlier: Stamp, aside: &mut Aside) -> Result<()> {
+    aside.copy(path, earlier.size)?;
+    let file = open_own(path, libc::O_WRONLY)?;
+    file.set_len(earlier.size)?;
+    _ = file.set_modified(earlier.modified());
+    Ok(file.sync_all()?)
+}
+
+/// Works in place, since the restart's own streams may lead to the file. With `shared`, what others have written to the
+/// file since it was truncated stays in it, after the job's part.
+fn rewrite(saved: &File, path: &Path, shared: bool, loader: Loader, aside: &mut Aside) -> Result<()> {
+    let (content, mut others) = (saved.content.context("it was not stored")?, None);
+    if path.symlink_metadata().is_ok() {
+        aside.copy(path, 0)?;
+        if shared {
+            let mut spool = tempfile::tempfile()?;
+            std::io::copy(&mut open_own(path, libc::O_RDONLY)?, &mut spool)?;
+            others = Some(spool);
+        }
+    } else {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+        fs::File::create_new(path)?.set_permissions(fs::Permissions::from_mode(saved.mode))?;
+    }
+    let mut file = open_own(path, libc::O_RDWR | libc::O_TRUNC)?;
+    file.set_len(saved.stamp.size)?;
+    loader.write_to(content, &file, saved.stamp.size)?;
+    _ = file.set_modified(saved.stamp.modified());
+    if let Some(mut others) = others {
+        others.rewind()?;
+        // Whole lines that the two start with are the job's own, from a run or a rewrite that was cut short.
+        let pairs = std::io::BufReader::new(&others).bytes().zip(std::io::BufReader::new(&file).bytes());
+        let common = pairs.map_while(|(one, other)| one.ok().filter(|one| other.is_ok_and(|other| *one == other)));
+        let repeated = common.zip(1..).filter(|(byte, _)| *byte == b'\n').last().map_or(0, |(_, end)| end);
+        others.seek(SeekFrom::Start(repeated))?;
+        file.seek(SeekFrom::End(0))?;
+        std::io::copy(&mut others, &mut file)?;
+    }
+    file.sync_all()?;
+    sync_parent(path);
+    Ok(())
+}
+
+/// A file with no name that holds what was stored.
+fn stand_in(saved: &File, path: &Path, loader: Loader) -> Result<fs::File> {
+    let name = path.as_os_str().as_bytes();
+    let name = name.strip_prefix(b"/memfd:").unwrap_or(name);
+    let file = match saved.role {
+        Role::Deleted => tempfile::tempfile_in(path.parent().unwrap_or(path)).or_else(|_| tempfile::tempfile())?,
+        _ => {
+            memfd_create(&name[name.len().saturating_sub(240)..], MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?
+                .into()
+        }
+    };
+    file.set_len(saved.stamp.size)?;
+    loader.write_to(saved.content.context("it was not stored")?, &file, saved.stamp.size)?;
+    Ok(file)
+}
+
+/// The way to each of an image's files, once they have been put back.
+pub struct Opened {
+    paths: Vec<PathBuf>,
+    stand_ins: Vec<(Role, fs::File)>,
+}
+
+impl Opened {
+    pub fn path(&self, id: FileId) -> Result<&Path> {
+        Ok(self.paths.get(id.0).context("the image names a file that it does not have")?)
+    }
+
+    /// `flags` are those of a description, so none of them creates or truncates.
+    pub fn open(&self, id: FileId, flags: i32) -> Result<fs::File> {
+        let (path, temporary) =
+            (self.path(id)?, libc::O_TMPFILE | libc::O_NOFOLLOW | libc::O_CREAT | libc::O_EXCL | libc::O_TRUNC);
+        // The file may be on another file system now, and direct I/O changes no result.
+        let open = |flags| open_own(path, flags & !temporary);
+        open(flags)
+            .or_else(|_| open(flags & !libc::O_DIRECT))
+            .with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    /// Seals forbid new writable mappings, so they come after those.
+    pub fn seal(&self) -> Result<()> {
+        for (role, file) in &self.stand_ins {
+            if let Role::Memory { seals: seals @ 1.. } = role {
+                fcntl(file, FcntlArg::F_ADD_SEALS(SealFlag::from_bits_retain(*seals)))
+                    .context("cannot seal a memory file")?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,241 @@
+//! Stops a job invisibly, with every thread parked in the agent.
+//!
+//! Threads get there by ptrace ([`traced`]), or by a signal where that is denied ([`signalled`]). From then on there is
+//! one way of capturing a process.
+
+mod inject;
+mod signalled;
+mod traced;
+mod tracer;
+
+use crate::agent::{Agent, LEFTOVER};
+use crate::arch::interrupted::{Position, Stop};
+use crate::arch::registers::{Context, Registers};
+use crate::arch::vector::Vector;
+use crate::call;
+use crate::proc::{self, Area, Fields, Memory};
+use crate::remote::{Remote, Seat};
+use crate::sys::Listener;
+use crate::types::{Span, busy};
+use anyhow::{Context as _, Result, bail};
+use nix::unistd::Pid;
+use std::collections::{HashMap, HashSet};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tracer::Tracer;
+
+/// How long a process may take to stop. One that takes longer is usually waiting for a file server.
+const PATIENCE: Duration = Duration::from_secs(5);
+const NAMESPACES: [&str; 7] = ["user", "pid", "pid_for_children", "mnt", "net", "ipc", "uts"];
+const PF_IO_WORKER: u32 = 0x10;
+
+/// A parked thread, as the program sees it.
+pub struct Thread {
+    pub tid: Pid,
+    pub seat: Seat,
+    pub position: Position,
+    pub vector: Vector,
+    pub mask: u64,
+    /// The address, length and signature of its rseq area, if ptrace has told them.
+    pub rseq: Option<[u64; 3]>,
+}
+
+/// A process whose threads are all parked. They go on when it is dropped.
+pub struct Parked {
+    pub pid: Pid,
+    pub remote: Remote,
+    /// In the order of their ids, the first thread first if it lives.
+    pub threads: Vec<Thread>,
+    /// Whether a signal had stopped it.
+    pub stopped: bool,
+    /// What the agent has added for the stop, which is no part of the job.
+    pub own_descriptors: Vec<RawFd>,
+    pub own_memory: Span,
+    hold: Hold,
+}
+
+enum Hold {
+    Traced(traced::Tracees),
+    /// Where each thread really is, which for one that holds back a signal is not where the program sees it.
+    Signalled(HashMap<Pid, Position>),
+}
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        match &mut self.hold {
+            Hold::Traced(tracees) => tracees.release(&self.remote, self.own_memory),
+            Hold::Signalled(positions) => signalled::release(&self.remote, &self.threads, positions),
+        }
+    }
+}
+
+pub enum Member {
+    Live(Box<Parked>),
+    Zombie(Pid),
+}
+
+impl Member {
+    pub fn pid(&self) -> Pid {
+        match self {
+            Self::Live(parked) => parked.pid,
+            Self::Zombie(pid) => *pid,
+        }
+    }
+}
+
+/// A job that stands still. Parents come before their children.
+pub struct Frozen(pub Vec<Member>);
+
+impl Frozen {
+    pub fn live(&self) -> impl Iterator<Item = &Parked> {
+        self.0.iter().filter_map(|member| if let Member::Live(parked) = member { Some(&**parked) } else { None })
+    }
+
+    /// How many threads were running rather than waiting.
+    pub fn busy_threads(&self) -> usize {
+        self.live().flat_map(|parked| &parked.threads).filter(|thread| thread.position.call.is_none()).count()
+    }
+
+    /// Ends the job without letting it run another instruction.
+    pub fn kill(self) {
+        for parked in self.live() {
+            _ = nix::sys::signal::kill(parked.pid, nix::sys::signal::SIGKILL);
+        }
+    }
+}
+
+pub struct Freezer {
+    tracer: Arc<Tracer>,
+    /// The call that each thread was last seen in. After one stop the kernel shows only `restart_syscall`.
+    calls: HashMap<Pid, (i64, Registers)>,
+}
+
+impl Freezer {
+    pub fn new() -> Result<Self> {
+        Ok(Self { tracer: Arc::new(Tracer::new()?), calls: HashMap::new() })
+    }
+
+    /// Stops every descendant of `keeper`. Call it on a thread that ends with the checkpoint: that lets go of any
+    /// thread that never stopped.
+    ///
+    /// A parent stops before its children are looked for, so none is missed, and a child of `vfork` runs on until
+    /// its parent can stop.
+    pub fn freeze(&mut self, keeper: Pid) -> Result<Frozen> {
+        self.tracer.keep_running();
+        let earlier = std::mem::take(&mut self.calls);
+        let (mut frozen, mut seen) = (Frozen(Vec::new()), HashSet::new());
+        let namespaces = namespaces(keeper);
+        // A process that ends hands its children to an ancestor that has been looked at already, hence the rounds.
+        loop {
+            let known = frozen.0.len();
+            let mut waiting: Vec<Pid> =
+                [keeper].into_iter().chain(frozen.live().map(|parked| parked.pid)).flat_map(proc::children).collect();
+            let mut vanished = false;
+            while let Some(pid) = waiting.pop() {
+                if !seen.insert(pid) {
+                    continue;
+                }
+                let name = || describe(pid);
+                match self.stop(pid, &namespaces, &earlier).with_context(name)? {
+                    Some(parked) => {
+                        waiting.extend(proc::children(pid));
+                        frozen.0.push(Member::Live(Box::new(parked)));
+                    }
+                    None if proc::stat(pid).is_ok_and(|stat| stat.state == 'Z' && stat.ppid != keeper.as_raw()) => {
+                        frozen.0.push(Member::Zombie(pid));
+                    }
+                    None => vanished = true,
+                }
+            }
+            if frozen.0.len() == known && !vanished {
+                return Ok(frozen);
+            }
+        }
+    }
+
+    /// Gives nothing if the process has ended.
+    fn stop(
+        &mut self,
+        pid: Pid,
+        expected: &[Option<std::path::PathBuf>],
+        earlier: &traced::Calls,
+    ) -> Result<Option<Parked>> {
+        let mut pairs = NAMESPACES.iter().zip(namespaces(pid)).zip(expected);
+        if let Some(((kind, _), _)) = pairs.find(|((_, own), expected)| own.is_some() && own != *expected) {
+            bail!("it is in a {kind} namespace of its own, as in a container; start ckpt-run inside the container");
+        }
+        let (listener, deadline) = (Listener::new()?, Instant::now() + PATIENCE);
+        let mut parked = match traced::park(pid, &self.tracer, &listener, deadline, earlier, &mut self.calls) {
+            Err(error) if error.is::<traced::Denied>() => signalled::park(pid, &listener, deadline),
+            traced => traced,
+        };
+        if parked.is_err() && !proc::threads(pid).into_iter().any(runs_program) {
+            parked = Ok(None);
+        }
+        let Some(mut parked) = parked? else { return Ok(None) };
+        parked.tidy()?;
+        Ok(Some(parked))
+    }
+}
+
+impl Parked {
+    /// Removes what the last restart left, and shows each thread that holds back a signal as it was before that.
+    fn tidy(&mut self) -> Result<()> {
+        let (remote, leftover) = (&self.remote, self.remote.agent.variable(LEFTOVER));
+        if let [address @ (1..), length] = remote.memory.get::<[u64; 2]>(leftover)? {
+            remote.one(call!(SYS_munmap, address, length))?;
+            remote.memory.put(leftover, &[0u64; 2])?;
+        }
+        self.own_descriptors.push(remote.far_end());
+        for thread in &mut self.threads {
+            if let Some((socket, context)) = thread.position.holds_signal(&remote.agent) {
+                self.own_descriptors.push(socket);
+                (thread.position, thread.vector, thread.mask) =
+                    from_signal_frame(context, &remote.agent, &remote.memory, thread.tid)?;
+                thread.position.refine(remote)?;
+            }
+        }
+        self.threads.sort_by_key(|thread| (thread.tid != self.pid, thread.tid));
+        Ok(())
+    }
+}
+
+fn from_signal_frame(address: u64, agent: &Agent, memory: &Memory, task: Pid) -> Result<(Position, Vector, u64)> {
+    let context: Context = memory.get(address)?;
+    Ok((Position::read(context.registers, Stop::Signalled, agent, memory, task), context.vector(memory)?, context.mask))
+}
+
+fn namespaces(task: Pid) -> Vec<Option<std::path::PathBuf>> {
+    NAMESPACES.iter().map(|kind| proc::link(task, &format!("ns/{kind}")).ok()).collect()
+}
+
+/// How messages name a process.
+pub fn describe(pid: Pid) -> String {
+    match proc::stat(pid) {
+        Ok(stat) => format!("pid {pid} ({})", stat.comm),
+        Err(_) => format!("pid {pid}"),
+    }
+}
+
+/// False for a thread that has ended, and for one that the kernel runs on behalf of an io_uring.
+fn runs_program(task: Pid) -> bool {
+    proc::stat(task).is_ok_and(|stat| !matches!(stat.state, 'Z' | 'X') && stat.flags & PF_IO_WORKER == 0)
+}
+
+/// Whether the dynamic linker has yet to start the preloaded agent.
+fn awaits_agent(task: Pid, areas: &[Area]) -> bool {
+    let linked = proc::read(task, "auxv").is_ok_and(|vector| proc::auxiliary(&vector, libc::AT_BASE) != Some(0));
+    let (environment, marker) =
+        (proc::read(task, "environ").unwrap_or_default(), ckpt_abi::settings::MARKER.to_bytes());
+    let promised = environment.is_empty() || environment.split(|byte| *byte == 0).any(|entry| entry == marker);
+    // The agent is the first library to be mapped, and the first to start.
+    linked
+        && (areas.iter().any(Agent::maps)
+            || promised && !areas.iter().any(|area| area.name.to_string_lossy().contains("/libc.")))
+}
+
+fn overdue<T>(task: Pid) -> Result<T> {
+    let state = Fields::read(task, "status").ok().and_then(|status| status.get("State").map(str::to_owned));
+    busy!("thread {task} did not stop within {PATIENCE:?}; its state is {}", state.unwrap_or_default())
+}

@@ -1,0 +1,98 @@
+//! Everything that a checkpoint holds. `docs/format.md` describes how it is stored.
+
+use crate::contents::Content;
+use crate::descriptors::{Description, Object};
+use crate::files::{File, Role};
+use crate::ipc::SystemV;
+use crate::process::{Live, Process};
+use crate::types::{BytePath, TaskId};
+use anyhow::{Context, Result, ensure};
+use minicbor::{Decode, Encode};
+use std::collections::BTreeSet;
+
+/// Written before the image. A reader refuses an image that needs a higher one.
+const FORMAT: u32 = 1;
+
+#[derive(Debug, Default, Encode, Decode)]
+pub struct Image {
+    /// Parents come before their children.
+    #[n(0)]
+    pub processes: Vec<Process>,
+    #[n(1)]
+    pub descriptions: Vec<Description>,
+    #[n(2)]
+    pub objects: Vec<Object>,
+    #[n(3)]
+    pub files: Vec<File>,
+    #[n(4)]
+    pub contents: Vec<Content>,
+    #[n(5)]
+    pub system_v: Vec<SystemV>,
+    #[n(6)]
+    pub scratch_directories: Vec<BytePath>,
+    #[n(7)]
+    pub surroundings: Surroundings,
+    /// The segment of the journal that starts at this checkpoint.
+    #[n(8)]
+    pub segment: u64,
+    /// Files that others were seen to append to.
+    #[n(9)]
+    pub shared_files: Vec<BytePath>,
+}
+
+/// What lay around the job.
+#[derive(Debug, Default, Encode, Decode)]
+pub struct Surroundings {
+    /// The parent of the job's top process and of its orphans.
+    #[n(0)]
+    pub keeper: TaskId,
+    #[n(1)]
+    pub top: TaskId,
+    /// The process group and session that the job was started in, or 0 if it could not see them.
+    #[n(2)]
+    pub group: TaskId,
+    #[n(3)]
+    pub session: TaskId,
+    /// The job's monotonic and boot clocks, in nanoseconds.
+    #[n(4)]
+    pub clocks: [u64; 2],
+    /// The cores that it was given.
+    #[n(5)]
+    pub cores: Vec<u32>,
+    /// The instruction sets that it may be using.
+    #[n(6)]
+    pub cpu_features: BTreeSet<String>,
+    #[n(7)]
+    pub boot: String,
+}
+
+impl Image {
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        Ok(minicbor::to_vec((FORMAT, self))?)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let mut decoder = minicbor::Decoder::new(bytes);
+        let format = decoder.array().and_then(|_| decoder.u32()).context("the image cannot be understood")?;
+        ensure!(
+            format <= FORMAT,
+            "the image is in format {format}, and this ckpt reads up to {FORMAT}; use a newer ckpt"
+        );
+        decoder.decode().context("the image cannot be understood")
+    }
+
+    /// The private pages that its processes held, and the memory that they shared.
+    pub fn memory_bytes(&self) -> u64 {
+        let private = self.live().flat_map(|(_, live)| &live.memory.mappings).map(|mapping| mapping.resident);
+        let in_memory = self
+            .files
+            .iter()
+            .filter(|file| matches!(file.role, Role::Memory { .. }) || file.path.starts_with("/dev/shm"));
+        let shared = in_memory.filter_map(|file| file.content).chain(self.system_v.iter().filter_map(SystemV::content));
+        private.chain(shared.filter_map(|id| self.contents.get(id.0)).map(Content::bytes)).sum()
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = (&Process, &Live)> {
+        self.processes.iter().filter_map(|process| Some((process, process.live()?)))
+    }
+}

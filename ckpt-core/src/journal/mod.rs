@@ -1,0 +1,175 @@
+//! The undo journal: how to take back what the job does to its files after a checkpoint.
+//!
+//! Each checkpoint starts a numbered segment, a directory that is made when the job first changes something. It holds a
+//! log of [`Entry`]s, and the earlier contents of files. An entry is durable before the change that it undoes is made.
+
+mod appends;
+mod record;
+mod undo;
+
+pub use record::Recorder;
+pub use undo::History;
+
+use crate::files::Stamp;
+use crate::types::{BytePath, Bytes};
+use anyhow::{Context, Result, bail};
+use minicbor::{Decode, Encode};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+const LOG: &str = "log";
+/// An empty file, which can be made on a full disk, that marks a segment whose log is not complete.
+const BROKEN: &str = "broken";
+const CHECK_BYTES: usize = 8;
+
+#[derive(Clone, Debug, Encode, Decode)]
+struct Entry {
+    #[n(0)]
+    path: BytePath,
+    #[n(1)]
+    was: Was,
+}
+
+/// What was at a path before the job changed it.
+#[derive(Clone, Debug, Encode, Decode)]
+enum Was {
+    #[n(0)]
+    Absent,
+    /// A regular file, which the segment holds under the name `copy`: a hard link if the job was only removing it.
+    #[n(1)]
+    File {
+        #[n(0)]
+        copy: u64,
+        #[n(1)]
+        linked: bool,
+        #[n(2)]
+        mode: u32,
+        #[n(3)]
+        stamp: Stamp,
+    },
+    /// A regular file that is only appended to. With a digest, it is one that may be rewritten but was not copied.
+    #[n(2)]
+    Shorter {
+        #[n(0)]
+        stamp: Stamp,
+        #[n(1)]
+        digest: Option<Bytes>,
+    },
+    #[n(3)]
+    Symlink(#[n(0)] BytePath),
+    /// A directory, FIFO or socket.
+    #[n(4)]
+    Node {
+        #[n(0)]
+        mode: u32,
+    },
+    /// Something that is about to be renamed to `to`, or with an inode, exchanged with it.
+    #[n(5)]
+    Moved {
+        #[n(0)]
+        to: BytePath,
+        #[n(1)]
+        exchanged: Option<u64>,
+    },
+    /// No change, but a fact about a file that is appended to.
+    #[n(6)]
+    Appended(#[n(0)] Appending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+enum Appending {
+    /// The job has it open, so there is no telling who wrote what follows.
+    #[n(0)]
+    Open,
+    /// The job has closed it at this size.
+    #[n(1)]
+    Closed(#[n(0)] u64),
+    /// Something outside the job appends to it.
+    #[n(2)]
+    Shared,
+}
+
+fn check(bytes: &[u8]) -> [u8; CHECK_BYTES] {
+    blake3::hash(bytes).as_bytes().as_chunks().0[0]
+}
+
+impl Entry {
+    /// Its length twice, the second time inverted, then the entry and a check.
+    fn framed(&self) -> Result<Vec<u8>> {
+        let body = minicbor::to_vec(self)?;
+        let length = body.len() as u32;
+        Ok([&length.to_le_bytes()[..], &(!length).to_le_bytes(), &body, &check(&body)].concat())
+    }
+
+    /// The entries of a segment's log, each with its offset. A last entry that a crash has cut short announced nothing that
+    /// happened; anything else that is wrong is damage.
+    fn read_all(segment: &Path) -> Result<Vec<(u64, Self)>> {
+        if segment.extension().is_some_and(|extension| extension == BROKEN) {
+            bail!("the job changed its files when there was no room to record how, so they cannot be put back");
+        }
+        let log = segment.join(LOG);
+        let bytes = match fs::read(&log) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+            read => read.with_context(|| format!("cannot read {}", log.display()))?,
+        };
+        let (mut entries, mut rest) = (Vec::new(), bytes.as_slice());
+        while let Some((head, after)) = rest.split_first_chunk::<8>().filter(|_| !ckpt_storage::is_zero(rest)) {
+            let [length, inverse] = [0, 1].map(|half| u32::from_le_bytes(head.as_chunks().0[half]));
+            let parts = after
+                .split_at_checked(length as usize)
+                .and_then(|(body, after)| Some((body, after.split_first_chunk()?)));
+            match parts {
+                None if inverse == !length => break,
+                Some((body, (sum, after))) if inverse == !length && *sum == check(body) => {
+                    entries.push(((bytes.len() - rest.len()) as u64, minicbor::decode(body)?));
+                    rest = after;
+                }
+                _ => bail!("{} is damaged, so the job's files cannot be put back", log.display()),
+            }
+        }
+        Ok(entries)
+    }
+}
+
+/// The segments under `dir` and the marks of broken ones, oldest first.
+fn segments(dir: &Path) -> Vec<(u64, PathBuf)> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut found: Vec<_> =
+        entries.filter_map(|entry| Some((entry.path().file_stem()?.to_str()?.parse().ok()?, entry.path()))).collect();
+    found.sort();
+    found
+}
+
+/// The highest segment number in use.
+pub fn newest_segment(dir: &Path) -> u64 {
+    segments(dir).last().map_or(0, |(number, _)| *number)
+}
+
+/// Removes the segments that only checkpoints older than `segment` need.
+pub fn forget_before(dir: &Path, segment: u64) -> Result<()> {
+    for (_, path) in segments(dir).into_iter().filter(|(number, _)| *number < segment) {
+        let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+        removed.with_context(|| format!("cannot remove {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// Checks the logs, and gives each segment that is damaged.
+pub fn verify(dir: &Path) -> Vec<(u64, anyhow::Error)> {
+    segments(dir).into_iter().filter_map(|(number, path)| Some((number, Entry::read_all(&path).err()?))).collect()
+}
+
+pub(crate) fn repeated(path: &Path, bytes: u64) -> String {
+    format!(
+        "{} is left as it is, since others may write to it too; up to {bytes} bytes of it may be repeated",
+        path.display()
+    )
+}
+
+fn digest(path: &Path, length: u64) -> Result<Bytes> {
+    let file = std::io::Read::take(crate::files::open_own(path, libc::O_RDONLY)?, length);
+    Ok(blake3::Hasher::new().update_reader(file)?.finalize().as_bytes().to_vec().into())
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,279 @@
+//! Writes the journal, one announced change at a time. Only the first touch of a path in a segment costs anything.
+
+use super::appends::Appends;
+use super::{Appending, BROKEN, Entry, LOG, Was, digest};
+use crate::files::{REWRITABLE_LIMIT, Stamp, open_own, sync_parent};
+use crate::types::Bytes;
+use anyhow::{Context, Result};
+use ckpt_storage::private;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::{self, File, Metadata};
+use std::io::Write;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// How much of what a path held can be brought back.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Saved {
+    /// All of it, if the job only appends.
+    Length,
+    /// All of it if the job only appends, and anything else will be noticed.
+    Digest,
+    Whole,
+}
+
+pub struct Recorder {
+    dir: PathBuf,
+    /// Nothing before the first checkpoint, when there is no state to go back to.
+    segment: Option<Segment>,
+    appends: Appends,
+    /// Copies and digests of files that have not changed since they were made, as with inputs that are opened for writing.
+    copies: HashMap<Stamp, PathBuf>,
+    digests: HashMap<Stamp, Bytes>,
+}
+
+struct Segment {
+    dir: PathBuf,
+    log: Option<File>,
+    unsynced: bool,
+    broken: bool,
+    count: u64,
+    saved: BTreeMap<PathBuf, Saved>,
+    /// Files with several names that have been copied under one of them.
+    copied: HashSet<(u64, u64)>,
+}
+
+impl Recorder {
+    pub fn new(dir: PathBuf) -> Self {
+        Self { dir, segment: None, appends: Appends::default(), copies: HashMap::new(), digests: HashMap::new() }
+    }
+
+    /// Records later changes in a new segment. The job must be standing still.
+    pub fn begin(&mut self, number: u64) {
+        _ = self.catch_up();
+        let (saved, copied) = Default::default();
+        let dir = self.dir.join(number.to_string());
+        self.segment = Some(Segment { dir, log: None, unsynced: false, broken: false, count: 0, saved, copied });
+    }
+
+    /// A descriptor that is readable when [`catch_up`](Self::catch_up) has work.
+    pub fn events(&self) -> Option<BorrowedFd<'_>> {
+        self.appends.events()
+    }
+
+    /// The files that others are known to append to.
+    pub fn shared(&self) -> impl Iterator<Item = &PathBuf> {
+        self.appends.shared()
+    }
+
+    pub fn known_shared(&mut self, path: &Path) {
+        self.appends.known_shared(path);
+    }
+
+    /// Counts a file as open in the job, though no notice has said so.
+    pub fn held_open(&mut self, path: &Path) {
+        self.appends.opening(path, true);
+    }
+
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.appends.catch_up().into_iter().try_for_each(|(path, state)| self.note(&path, state))
+    }
+
+    /// The job is about to open `path` with flags that can change it.
+    pub fn opening(&mut self, path: &Path, flags: i32) -> Result<()> {
+        let (truncates, writes) = (flags & libc::O_TRUNC != 0, flags & libc::O_ACCMODE != libc::O_RDONLY);
+        let (found, appends) = (path.symlink_metadata().ok(), flags & libc::O_APPEND != 0 && !truncates);
+        let exclusive = flags & (libc::O_CREAT | libc::O_EXCL) == libc::O_CREAT | libc::O_EXCL;
+        let succeeds = found
+            .as_ref()
+            .map_or(flags & libc::O_CREAT != 0, |file| file.is_file() && !exclusive && (writes || truncates));
+        if !succeeds {
+            return Ok(());
+        }
+        self.catch_up()?;
+        let change = writes.then(|| self.appends.opening(path, appends)).flatten();
+        self.recording(|recorder, segment| {
+            let first = !segment.saved.contains_key(path);
+            match found {
+                None => segment.absent(path)?,
+                Some(file) => recorder.preserve(segment, path, &file, appends, truncates)?,
+            }
+            let state =
+                if first { recorder.appends.state(path).filter(|state| *state == Appending::Shared) } else { change };
+            state.map_or(Ok(()), |state| segment.append(path, Was::Appended(state)))
+        })
+    }
+
+    pub fn creating(&mut self, path: &Path) -> Result<()> {
+        self.recording(|_, segment| if path.symlink_metadata().is_err() { segment.absent(path) } else { Ok(()) })
+    }
+
+    pub fn removing(&mut self, path: &Path) -> Result<()> {
+        self.appends.forget(path);
+        self.recording(|recorder, segment| recorder.preserve_removed(segment, path))
+    }
+
+    pub fn renaming(&mut self, from: &Path, to: &Path, flags: u32) -> Result<()> {
+        let Some(source) = from.symlink_metadata().ok().filter(|_| from != to) else { return Ok(()) };
+        let (target, exchanges) = (to.symlink_metadata().ok(), flags & libc::RENAME_EXCHANGE != 0);
+        if target.is_some() && flags & libc::RENAME_NOREPLACE != 0 {
+            return Ok(());
+        }
+        [from, to].into_iter().for_each(|path| self.appends.forget(path));
+        self.recording(|recorder, segment| {
+            if !exchanges {
+                recorder.preserve_removed(segment, to)?;
+            }
+            // A file that the job has written under a temporary name is of no use to a restart.
+            if !exchanges && !source.is_dir() && segment.saved.get(from) == Some(&Saved::Whole) {
+                return if target.is_none() { segment.absent(to) } else { Ok(()) };
+            }
+            // What is under either name has now come from somewhere else.
+            for moved in [from, to] {
+                let below = segment
+                    .saved
+                    .range(moved.to_owned()..)
+                    .map(|(path, _)| path)
+                    .take_while(|path| path.starts_with(moved));
+                below.cloned().collect::<Vec<_>>().iter().for_each(|path| _ = segment.saved.remove(path));
+            }
+            segment.append(from, Was::Moved { to: to.into(), exchanged: exchanges.then(|| source.ino()) })
+        })
+    }
+
+    fn note(&mut self, path: &Path, state: Appending) -> Result<()> {
+        self.recording(|_, segment| segment.append(path, Was::Appended(state)))
+    }
+
+    /// Makes what `record` writes durable. If that fails the job goes on, and the segment is marked as useless.
+    fn recording(&mut self, record: impl FnOnce(&mut Self, &mut Segment) -> Result<()>) -> Result<()> {
+        let Some(mut segment) = self.segment.take_if(|segment| !segment.broken) else { return Ok(()) };
+        let recorded = record(self, &mut segment).and_then(|()| segment.sync());
+        if recorded.is_err() {
+            segment.broken = true;
+            let mark = segment.dir.with_added_extension(BROKEN);
+            _ = private::create_dir(&self.dir)
+                .map(|()| File::options().write(true).create_new(true).mode(0o600).open(&mark));
+            sync_parent(&mark);
+        }
+        self.segment = Some(segment);
+        recorded
+            .context("cannot record a change to the job's files, so it cannot be restarted until its next checkpoint")
+    }
+
+    fn preserve(
+        &mut self,
+        segment: &mut Segment,
+        path: &Path,
+        file: &Metadata,
+        appends: bool,
+        truncates: bool,
+    ) -> Result<()> {
+        let stamp = Stamp::of(file);
+        let needed = match () {
+            () if appends => Saved::Length,
+            () if stamp.size > REWRITABLE_LIMIT && !truncates => Saved::Digest,
+            () => Saved::Whole,
+        };
+        // Taking a name back does not undo what is written through it to a file that has other names.
+        let other_names = file.nlink() > 1 && !segment.copied.contains(&(stamp.device, stamp.inode));
+        if segment.saved.get(path).is_some_and(|saved| *saved >= needed) && !other_names {
+            return Ok(());
+        }
+        let was = match needed {
+            Saved::Length => Was::Shorter { stamp, digest: None },
+            Saved::Digest => {
+                let known = self.digests.get(&stamp).cloned().map_or_else(|| digest(path, stamp.size), Ok)?;
+                self.digests.retain(|earlier, _| earlier.inode != stamp.inode);
+                self.digests.extend(stamp.is_settled().then(|| (stamp, known.clone())));
+                Was::Shorter { stamp, digest: Some(known) }
+            }
+            Saved::Whole => {
+                segment.copied.insert((stamp.device, stamp.inode));
+                self.keep(segment, path, file, false)?
+            }
+        };
+        segment.append(path, was)?;
+        let saved = segment.saved.entry(path.to_owned()).or_insert(needed);
+        *saved = if needed > *saved { needed } else { *saved };
+        Ok(())
+    }
+
+    fn preserve_removed(&mut self, segment: &mut Segment, path: &Path) -> Result<()> {
+        let Some(found) = path.symlink_metadata().ok().filter(|_| segment.saved.get(path) != Some(&Saved::Whole))
+        else {
+            return Ok(());
+        };
+        let was = match () {
+            () if found.is_file() => self.keep(segment, path, &found, true)?,
+            () if found.is_symlink() => Was::Symlink((&fs::read_link(path)?).into()),
+            () => Was::Node { mode: found.mode() },
+        };
+        segment.append(path, was)?;
+        // A directory may not go, and the paths under it need it to be there when they are undone.
+        if !found.is_dir() {
+            segment.saved.insert(path.to_owned(), Saved::Whole);
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, segment: &mut Segment, path: &Path, file: &Metadata, removing: bool) -> Result<Was> {
+        segment.open()?;
+        segment.count += 1;
+        let (stamp, place) = (Stamp::of(file), segment.dir.join(segment.count.to_string()));
+        let linked = removing && fs::hard_link(path, &place).is_ok();
+        if !linked && self.copies.get(&stamp).is_none_or(|earlier| fs::hard_link(earlier, &place).is_err()) {
+            let mut copy = File::options().write(true).create_new(true).mode(0o600).open(&place)?;
+            let copied = open_own(path, libc::O_RDONLY)
+                .and_then(|mut source| std::io::copy(&mut source, &mut copy))
+                .and_then(|_| copy.sync_all());
+            copied
+                .inspect_err(|_| _ = fs::remove_file(&place))
+                .with_context(|| format!("cannot copy {}", path.display()))?;
+        }
+        if !linked && stamp.is_settled() && stamp.size >= 1 << 20 {
+            self.copies.retain(|earlier, _| earlier.inode != stamp.inode);
+            self.copies.insert(stamp, place.clone());
+        }
+        sync_parent(&place);
+        Ok(Was::File { copy: segment.count, linked, mode: file.mode(), stamp })
+    }
+}
+
+impl Segment {
+    fn open(&mut self) -> Result<&mut File> {
+        let log = match self.log.take() {
+            Some(log) => log,
+            None => {
+                private::create_dir(&self.dir)?;
+                let path = self.dir.join(LOG);
+                let log = File::options().append(true).create_new(true).mode(0o600).open(&path)?;
+                path.ancestors().take(3).for_each(sync_parent);
+                log
+            }
+        };
+        Ok(self.log.insert(log))
+    }
+
+    fn absent(&mut self, path: &Path) -> Result<()> {
+        match self.saved.insert(path.to_owned(), Saved::Whole) {
+            Some(Saved::Whole) => Ok(()),
+            _ => self.append(path, Was::Absent),
+        }
+    }
+
+    fn append(&mut self, path: &Path, was: Was) -> Result<()> {
+        // Losing a fact about appending loses no bytes, and a log that is opened for each line makes many.
+        self.unsynced |= !matches!(was, Was::Appended(Appending::Open | Appending::Closed(_)));
+        let entry = Entry { path: path.into(), was }.framed()?;
+        Ok(self.open()?.write_all(&entry)?)
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.unsynced) {
+            self.open()?.sync_data()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+use super::*;
+use crate::files::Aside;
+use crate::types::PathMap;
+use ckpt_storage::Trust;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use std::collections::BTreeMap;
+use std::io::Write;
+
+fn tree(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut found = BTreeMap::new();
+    for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
+        let kind = path.symlink_metadata().unwrap();
+        if kind.is_dir() {
+            found.extend(tree(&path));
+        }
+        let link = fs::read_link(&path).map(|target| target.into_os_string().into_encoded_bytes());
+        found.insert(path.clone(), link.or_else(|_| fs::read(&path)).unwrap_or_else(|_| b"directory".to_vec()));
+    }
+    found
+}
+
+/// Makes one random change, announced as the agent announces it. Many of them fail, as a job's calls may.
+fn change(random: &mut StdRng, work: &Path, recorder: &mut Recorder) {
+    let mut pick = || {
+        (0..random.random_range(1..=2))
+            .fold(work.to_owned(), |path, _| path.join(["a", "b", "c"][random.random_range(0..3)]))
+    };
+    let (path, other) = (pick(), pick());
+    if !path.parent().unwrap().is_dir() || !other.parent().unwrap().is_dir() {
+        return;
+    }
+    let text = random.random::<u32>().to_string();
+    match random.random_range(0..10) {
+        kind @ 0..4 if !path.is_symlink() => {
+            recorder
+                .opening(
+                    &path,
+                    libc::O_CREAT | libc::O_WRONLY | [libc::O_TRUNC, libc::O_APPEND, libc::O_APPEND, 0][kind],
+                )
+                .unwrap();
+            let file = fs::File::options()
+                .create(true)
+                .write(true)
+                .truncate(kind == 0)
+                .append(kind == 1 || kind == 2)
+                .open(&path);
+            _ = file.and_then(|mut file| file.write_all(text.as_bytes()));
+        }
+        4 => {
+            recorder.removing(&path).unwrap();
+            _ = fs::remove_file(&path).or_else(|_| fs::remove_dir(&path));
+        }
+        5 | 6 => {
+            recorder.renaming(&path, &other, 0).unwrap();
+            _ = fs::rename(&path, &other);
+        }
+        kind => {
+            recorder.creating(&path).unwrap();
+            _ = match kind {
+                7 => fs::create_dir(&path),
+                8 => fs::hard_link(&other, &path),
+                _ => std::os::unix::fs::symlink(text, &path),
+            };
+        }
+    }
+}
+
+#[test]
+fn any_sequence_of_changes_is_undone_back_to_any_checkpoint() {
+    for seed in 0..300 {
+        let (top, mut random) = (tempfile::tempdir_in("/dev/shm").unwrap(), StdRng::seed_from_u64(seed));
+        let (work, journal) = (top.path().join("work"), top.path().join("journal"));
+        fs::create_dir(&work).unwrap();
+        let (mut recorder, mut states) = (Recorder::new(journal.clone()), Vec::new());
+        for segment in 1..=4 {
+            (0..25).for_each(|_| change(&mut random, &work, &mut recorder));
+            recorder.begin(segment);
+            states.push(tree(&work));
+        }
+        let segment = random.random_range(1..=3);
+        let history = History::read(&journal, segment, |_| PathMap::default(), Trust::OwnerOnly, None).unwrap();
+        history.check().unwrap_or_else(|error| panic!("seed {seed}: {error:#}"));
+        history
+            .undo(&mut Aside::new(top.path().join("kept")), &mut Vec::new())
+            .unwrap_or_else(|error| panic!("seed {seed}: {error:#}"));
+        assert_eq!(tree(&work), states[segment as usize - 1], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_torn_last_entry_is_dropped_and_any_other_fault_is_damage() {
+    let segment = tempfile::tempdir().unwrap();
+    let entry = Entry { path: "/some/file".into(), was: Was::Absent }.framed().unwrap();
+    let whole = entry.repeat(2);
+    for length in 0..=whole.len() {
+        fs::write(segment.path().join(LOG), &whole[..length]).unwrap();
+        assert_eq!(Entry::read_all(segment.path()).unwrap().len(), length / entry.len());
+    }
+    for flipped in 0..whole.len() {
+        let mut bytes = whole.clone();
+        bytes[flipped] ^= 4;
+        fs::write(segment.path().join(LOG), bytes).unwrap();
+        assert!(Entry::read_all(segment.path()).is_err(), "byte {flipped}");
+    }
+}

@@ -1,0 +1,232 @@
+//! System calls that `nix` does not wrap, behind safe functions.
+
+use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr};
+use nix::unistd::Pid;
+use std::cmp::Ordering;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const KCMP_FILE: i32 = 0;
+pub const KCMP_VM: i32 = 1;
+pub const KCMP_FILES: i32 = 2;
+pub const KCMP_FS: i32 = 3;
+const KCMP_EPOLL_TFD: i32 = 7;
+
+fn kcmp(tasks: [Pid; 2], kind: i32, indexes: [u64; 2]) -> nix::Result<Ordering> {
+    // SAFETY: the kernel only reads, and checks any pointer.
+    let order =
+        unsafe { libc::syscall(libc::SYS_kcmp, tasks[0].as_raw(), tasks[1].as_raw(), kind, indexes[0], indexes[1]) };
+    Ok([Ordering::Equal, Ordering::Less, Ordering::Greater][Errno::result(order)?.min(2) as usize])
+}
+
+/// Whether two tasks are known to differ in the given resource.
+pub fn differ(tasks: [Pid; 2], kind: i32) -> Option<bool> {
+    kcmp(tasks, kind, [0; 2]).ok().map(Ordering::is_ne)
+}
+
+/// Orders our own descriptors by the open file description behind them.
+pub fn compare_descriptions(one: impl AsFd, other: impl AsFd) -> nix::Result<Ordering> {
+    kcmp([Pid::this(); 2], KCMP_FILE, [one.as_fd().as_raw_fd() as u64, other.as_fd().as_raw_fd() as u64])
+}
+
+/// Whether `file` is the `nth` thing that `epoll` watches under the descriptor number `number`.
+pub fn is_epoll_target(file: impl AsFd, epoll: impl AsFd, number: RawFd, nth: u32) -> bool {
+    let slot = [epoll.as_fd().as_raw_fd() as u32, number as u32, nth];
+    kcmp([Pid::this(); 2], KCMP_EPOLL_TFD, [file.as_fd().as_raw_fd() as u64, slot.as_ptr() as u64])
+        == Ok(Ordering::Equal)
+}
+
+/// An `ioctl` that reads or writes one value.
+///
+/// # Safety
+/// `T` is what the request takes, and any pointer in it is valid.
+pub unsafe fn ioctl<T>(fd: impl AsFd, request: u64, mut value: T) -> nix::Result<(i32, T)> {
+    // SAFETY: the caller's promise.
+    Errno::result(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request, &raw mut value) }).map(|result| (result, value))
+}
+
+/// Requests that take one integer.
+#[derive(Clone, Copy)]
+#[repr(u64)]
+pub enum IntegerRequest {
+    Unread = libc::FIONREAD,
+    Unsent = libc::TIOCOUTQ,
+    PtyNumber = libc::TIOCGPTN,
+    PtyLock = libc::TIOCSPTLCK,
+    PtyPacketMode = libc::TIOCGPKT,
+    SetPtyPacketMode = libc::TIOCPKT,
+}
+
+pub fn request(fd: impl AsFd, request: IntegerRequest, value: i32) -> nix::Result<i32> {
+    // SAFETY: each of these requests takes an integer.
+    Ok(unsafe { ioctl(fd, request as u64, value) }?.1)
+}
+
+/// Takes charge of what a call that makes a descriptor has returned.
+///
+/// # Safety
+/// `result` is such a call's.
+pub unsafe fn adopt(result: impl Into<i64>) -> nix::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    Errno::result(result.into()).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+pub fn socket(family: i32, kind: i32, protocol: i32) -> nix::Result<OwnedFd> {
+    // SAFETY: it makes a descriptor.
+    unsafe { adopt(libc::socket(family, kind | libc::SOCK_CLOEXEC, protocol)) }
+}
+
+pub fn pidfd(process: Pid) -> nix::Result<OwnedFd> {
+    // SAFETY: it makes a descriptor.
+    unsafe { adopt(libc::syscall(libc::SYS_pidfd_open, process.as_raw(), 0)) }
+}
+
+pub fn option_bytes(socket: impl AsFd, level: i32, name: i32, room: usize) -> nix::Result<Vec<u8>> {
+    let (mut value, mut length) = (vec![0u8; room], room as u32);
+    // SAFETY: there is room for `length` bytes.
+    Errno::result(unsafe {
+        libc::getsockopt(socket.as_fd().as_raw_fd(), level, name, value.as_mut_ptr().cast(), &mut length)
+    })?;
+    value.truncate(length as usize);
+    Ok(value)
+}
+
+pub fn option<T: FromBytes>(socket: impl AsFd, level: i32, name: i32) -> nix::Result<T> {
+    T::read_from_bytes(&option_bytes(socket, level, name, size_of::<T>())?).map_err(|_| Errno::EINVAL)
+}
+
+pub fn set_option<T: IntoBytes + Immutable + ?Sized>(
+    socket: impl AsFd,
+    level: i32,
+    name: i32,
+    value: &T,
+) -> nix::Result<()> {
+    let (fd, bytes) = (socket.as_fd().as_raw_fd(), value.as_bytes());
+    // SAFETY: the kernel reads only the bytes given.
+    Errno::result(unsafe { libc::setsockopt(fd, level, name, bytes.as_ptr().cast(), bytes.len() as u32) }).map(drop)
+}
+
+/// The events that are ready now, or within `patience`, among `wanted` and those that are always reported.
+pub fn ready(fd: impl AsFd, wanted: i16, patience: Duration) -> i16 {
+    let mut entry = libc::pollfd { fd: fd.as_fd().as_raw_fd(), events: wanted, revents: 0 };
+    let patience = nix::sys::time::TimeSpec::from(patience);
+    // SAFETY: there is one entry.
+    unsafe { libc::ppoll(&mut entry, 1, patience.as_ref(), std::ptr::null()) };
+    entry.revents
+}
+
+/// Sends a thread a signal that carries a value.
+pub fn queue_signal(process: Pid, thread: Pid, signal: i32, value: u64) -> nix::Result<()> {
+    let mut info = [0u64; 16];
+    (info[0], info[1], info[3]) = (signal as u64, u64::from(libc::SI_QUEUE as u32), value);
+    // SAFETY: the array is as long as a `siginfo_t`.
+    let sent = unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, process.as_raw(), thread.as_raw(), signal, &info) };
+    Errno::result(sent).map(drop)
+}
+
+pub fn nanoseconds(clock: libc::clockid_t) -> u64 {
+    let time = nix::time::clock_gettime(nix::time::ClockId::from_raw(clock));
+    time.map_or(0, |time| Duration::from(time).as_nanos() as u64)
+}
+
+/// A socket with an abstract name that only a token gives, and that serves only its own user.
+pub struct Listener {
+    socket: OwnedFd,
+    pub token: u64,
+}
+
+impl Listener {
+    pub fn new() -> nix::Result<Self> {
+        use nix::sys::socket::{Backlog, bind, listen};
+        let token = rand::random_range(1..=u64::MAX);
+        let socket = Self::socket(SockFlag::SOCK_NONBLOCK)?;
+        bind(socket.as_raw_fd(), &Self::address(token)?)?;
+        listen(&socket, Backlog::MAXALLOWABLE)?;
+        Ok(Self { socket, token })
+    }
+
+    fn socket(flags: SockFlag) -> nix::Result<OwnedFd> {
+        nix::sys::socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC | flags, None)
+    }
+
+    fn address(token: u64) -> nix::Result<UnixAddr> {
+        UnixAddr::new_abstract(&ckpt_abi::socket_name(token)[1..])
+    }
+
+    /// The next connection, and the process that made it. Root's listener serves everyone but tells who they are.
+    pub fn accept(&self, patience: Duration) -> Option<(OwnedFd, Peer)> {
+        ready(&self.socket, libc::POLLIN, patience);
+        self.accept_waiting()
+    }
+
+    pub fn accept_waiting(&self) -> Option<(OwnedFd, Peer)> {
+        let accepted = nix::sys::socket::accept4(self.socket.as_raw_fd(), SockFlag::SOCK_CLOEXEC).ok()?;
+        // SAFETY: it has just been accepted.
+        let connection = unsafe { adopt(accepted) }.ok()?;
+        let peer = Peer::of(&connection)?;
+        Some((connection, peer))
+    }
+
+    /// Connects to a listener of this user's, or of anyone's for root.
+    pub fn connect(token: u64) -> Option<OwnedFd> {
+        let socket = Self::socket(SockFlag::empty()).ok()?;
+        nix::sys::socket::connect(socket.as_raw_fd(), &Self::address(token).ok()?).ok()?;
+        Peer::of(&socket).map(|_| socket)
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// The other end of a connection.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub pid: Pid,
+    /// Whether it is this user or root.
+    pub trusted: bool,
+}
+
+impl Peer {
+    fn of(connection: &OwnedFd) -> Option<Self> {
+        let [pid, user, _]: [u32; 3] = option(connection, libc::SOL_SOCKET, libc::SO_PEERCRED).ok()?;
+        let own = nix::unistd::geteuid().as_raw();
+        let trusted = user == own || user == 0;
+        (trusted || own == 0).then_some(Self { pid: Pid::from_raw(pid as i32), trusted })
+    }
+}
+
+/// Receives a message, and any descriptors that come with it.
+pub fn receive(socket: impl AsFd, data: &mut [u8], flags: i32) -> nix::Result<(usize, Vec<OwnedFd>)> {
+    use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+    let mut control = nix::cmsg_space!([RawFd; 253], libc::ucred, libc::timespec);
+    let (flags, mut parts) =
+        (MsgFlags::from_bits_retain(flags | libc::MSG_CMSG_CLOEXEC), [std::io::IoSliceMut::new(data)]);
+    let message = recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut parts, Some(&mut control), flags)?;
+    let mut descriptors = Vec::new();
+    for control in message.cmsgs().map_err(|_| Errno::EMFILE)? {
+        if let ControlMessageOwned::ScmRights(fds) = control {
+            // SAFETY: the kernel has just installed them.
+            descriptors.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    Ok((message.bytes, descriptors))
+}
+
+pub fn send(socket: impl AsFd, data: &[u8], descriptors: &[RawFd], flags: i32) -> nix::Result<usize> {
+    use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+    let rights = [ControlMessage::ScmRights(descriptors)];
+    let (control, flags) =
+        (&rights[..descriptors.len().min(1)], MsgFlags::from_bits_retain(flags | libc::MSG_NOSIGNAL));
+    sendmsg::<()>(socket.as_fd().as_raw_fd(), &[std::io::IoSlice::new(data)], control, flags, None)
+}
+
+/// Ends a fork without running anything that belongs to its parent.
+pub fn exit_now(status: i32) -> ! {
+    // SAFETY: it does not return.
+    unsafe { libc::_exit(status) }
+}

@@ -1,0 +1,168 @@
+//! The agent's x86-64 machine code.
+
+use crate::hooks::{self, Request};
+use crate::{BUFFER, SETTINGS, STACK, STACK_BYTES, STATE, park};
+use ckpt_abi::arch::{Finish, SITE_BYTES, SYSCALL};
+use ckpt_abi::{MAX_SITES, VERSION};
+use core::arch::{asm, global_asm};
+use core::mem::offset_of;
+
+pub const THUNK_BYTES: usize = 48;
+
+global_asm!(
+    include_str!("arch.s"),
+    version = const VERSION,
+    stack = sym STACK,
+    stack_bytes = const STACK_BYTES,
+    buffer = sym BUFFER,
+    state = sym STATE,
+    settings = sym SETTINGS,
+    park = sym park::park,
+    on_signal = sym hooks::signals::on_signal,
+    intercept = sym hooks::intercept,
+    wanted = sym hooks::WANTED,
+    calls = const hooks::CALLS,
+    result_tag = const hooks::NEW_TASK.trailing_zeros(),
+    thunk_bytes = const MAX_SITES * THUNK_BYTES,
+    thread_flags = const libc::CLONE_VM | libc::CLONE_FS | libc::CLONE_FILES | libc::CLONE_SIGHAND
+        | libc::CLONE_THREAD | libc::CLONE_SYSVSEM,
+    done = const offset_of!(Finish, done),
+    args = const offset_of!(Finish, args),
+);
+
+#[cfg(panic = "abort")]
+global_asm!(include_str!("memory.s"));
+
+const _: () = assert!(offset_of!(Finish, rip) == 0 && offset_of!(Finish, rsp) == 8 && size_of::<Request>() == 64);
+
+unsafe extern "C" {
+    static ckpt_layout: u8;
+    static mut ckpt_thunks: [[u8; THUNK_BYTES]; MAX_SITES];
+    fn ckpt_hook();
+    fn ckpt_hook_result();
+    pub fn ckpt_signal();
+    pub fn ckpt_restorer();
+    /// Starts a thread that parks on `stack` and leaves through `context`.
+    #[link_name = "ckpt_spawn"]
+    pub fn spawn(stack: u64, token: u64, context: u64) -> i64;
+    /// Makes a call that is the program's own, and may block.
+    #[link_name = "ckpt_pass"]
+    pub fn pass(number: u64, args: &[u64; 6]) -> i64;
+    /// Waits for the supervisor to close `socket`, in a way that shows it the interrupted `context`.
+    #[link_name = "ckpt_hold"]
+    pub fn hold(socket: i64, context: u64) -> i64;
+    /// Calls `body` with `bytes` of stack. A child of `vfork` has nowhere else to build a list.
+    #[link_name = "ckpt_with_stack"]
+    pub fn with_stack(data: *mut (), body: extern "C" fn(*mut (), *mut u8) -> i64, bytes: usize) -> i64;
+}
+
+pub fn layout() -> u64 {
+    &raw const ckpt_layout as u64
+}
+
+/// # Safety
+/// As for [`crate::sys::call`].
+#[inline(always)]
+pub unsafe fn syscall(number: u64, args: &[u64; 6]) -> i64 {
+    let result;
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!("syscall", inlateout("rax") number => result, in("rdi") args[0], in("rsi") args[1], in("rdx") args[2],
+            in("r10") args[3], in("r8") args[4], in("r9") args[5], lateout("rcx") _, lateout("r11") _, options(nostack));
+    }
+    result
+}
+
+/// # Safety
+/// `entry` is an agent's, and `stack` is free.
+pub unsafe fn jump(entry: u64, stack: u64, token: u64, context: u64) -> ! {
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!("mov rsp, {}", "jmp {}", in(reg) stack, in(reg) entry, in("rdi") token, in("rsi") context, options(noreturn))
+    }
+}
+
+#[cfg(panic = "abort")]
+pub fn trap() -> ! {
+    // SAFETY: it only raises SIGILL.
+    unsafe { asm!("ud2", options(noreturn)) }
+}
+
+pub fn thunks() -> *mut [[u8; THUNK_BYTES]; MAX_SITES] {
+    &raw mut ckpt_thunks
+}
+
+/// The instruction before `syscall` in libc's `syscall()`, and in the function through which glibc 2.41 and later make
+/// every call that can be cancelled. Both take the number as an argument, and leave their red zone unused.
+pub const ANY_CALL: [[u8; 5]; 2] = [[0x4c, 0x8b, 0x4c, 0x24, 0x08], [0x4c, 0x89, 0x5c, 0x24, 0x08]];
+
+/// When a hook runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum When {
+    Before,
+    /// Before, at a site that makes any call.
+    BeforeAny,
+    /// After, in the parent: a call that shares its stack with a child cannot be made from a hook.
+    AfterClone,
+}
+
+struct Code(*mut u8);
+
+impl Code {
+    unsafe fn put(&mut self, bytes: &[u8]) {
+        // SAFETY: the caller has room for them.
+        unsafe {
+            self.0.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            self.0 = self.0.add(bytes.len());
+        }
+    }
+
+    unsafe fn put_relative(&mut self, opcode: &[u8], target: u64) {
+        let distance = target.wrapping_sub(self.0 as u64 + opcode.len() as u64 + 4) as u32;
+        // SAFETY: the caller has room for them.
+        unsafe {
+            self.put(opcode);
+            self.put(&distance.to_le_bytes());
+        }
+    }
+}
+
+/// Whether a jump at `address` can reach the agent.
+pub fn in_reach(address: u64) -> bool {
+    address.abs_diff(layout()) < (1 << 31) - (16 << 20)
+}
+
+/// Replaces the five bytes at `address` with a jump.
+///
+/// # Safety
+/// They are writable and in reach, and no thread is inside them.
+pub unsafe fn divert(address: u64, target: u64) {
+    // SAFETY: the caller's promise.
+    unsafe { Code(address as *mut u8).put_relative(&[0xe9], target) }
+}
+
+/// Sends a call site through the hooks, and gives its re-entry point. Only its first instruction is replaced, so a
+/// thread that is further on still runs properly.
+///
+/// # Safety
+/// `site` is one five-byte instruction, plain moves and `syscall`. It and the thunk are writable.
+pub unsafe fn hook_site(site: *const [u8], thunk: *mut [u8; THUNK_BYTES], when: When) -> u64 {
+    const _: () = assert!(SITE_BYTES + 5 + 7 + 5 <= THUNK_BYTES);
+    let (start, moves) = (site.cast::<u8>(), site.len() - SYSCALL.len());
+    let mut code = Code(thunk.cast());
+    // SAFETY: the caller's promise, and the assertion above.
+    unsafe {
+        code.put(core::slice::from_raw_parts(start, moves));
+        let reentry = code.0 as u64;
+        match when {
+            When::Before => {}
+            When::BeforeAny => code.put(&[0x48, 0x89, 0x44, 0x24, 0xf8]), // mov [rsp - 8], rax
+            When::AfterClone => code.put(&SYSCALL),
+        }
+        code.put_relative(&[0x48, 0x8d, 0x0d], start.add(moves) as u64); // lea rcx
+        let hook = if when == When::AfterClone { ckpt_hook_result } else { ckpt_hook };
+        code.put_relative(&[0xe9], hook as *const () as u64);
+        divert(start as u64, thunk as u64);
+        reentry
+    }
+}

@@ -1,0 +1,164 @@
+//! The system calls of libc that pass through the agent.
+
+mod clocks;
+pub mod exec;
+mod files;
+mod ids;
+mod ipc;
+pub mod signals;
+
+use crate::arch::{self, When};
+use crate::libc_text::c_libraries;
+use crate::settings;
+use crate::sys::{Socket, insist, part, sys};
+use ckpt_abi::arch::{RETRY, SYSCALL};
+use ckpt_abi::notice::Notice;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
+pub const CALLS: usize = 512;
+pub static WANTED: [AtomicBool; CALLS] = [const { AtomicBool::new(false) }; CALLS];
+
+/// Marks a request that is no call but the id of a new task, on its way back to the parent.
+pub const NEW_TASK: u64 = 1 << 32;
+
+/// The registers of a thread at a hooked site.
+#[repr(C)]
+pub struct Request {
+    rax: u64,
+    args: [u64; 6],
+    resume: u64,
+}
+
+/// A system call, which each hook may change before it is made.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Call {
+    number: i64,
+    args: [u64; 6],
+}
+
+impl Call {
+    fn make(&self) -> i64 {
+        // SAFETY: the program asked for this call.
+        unsafe { arch::pass(self.number as u64, &self.args) }
+    }
+}
+
+/// What a hook decides: `Some` result if the call has been made, or `None` to let libc make it as it is.
+type Outcome = Option<i64>;
+
+pub extern "C" fn intercept(request: &mut Request) {
+    let call = Call { number: request.rax as i64, args: request.args };
+    let outcome = loop {
+        let outcome = match request.rax & NEW_TASK {
+            0 if settings().translate_ids != 0 => ids::translate(call, dispatch),
+            0 => dispatch(call),
+            _ => Some(ids::known(request.rax as i32).into()),
+        };
+        if outcome != Some(RETRY) {
+            break outcome;
+        }
+    };
+    if let Some(result) = outcome {
+        request.rax = result as u64;
+        request.resume += SYSCALL.len() as u64;
+    }
+}
+
+fn dispatch(call: Call) -> Outcome {
+    files::announce(&call);
+    match call.number {
+        libc::SYS_openat => None,
+        libc::SYS_rt_sigaction => signals::sigaction(call),
+        libc::SYS_execve | libc::SYS_execveat => Some(exec::exec(call)),
+        _ => ipc::translate(call).or_else(|| clocks::translate(call)),
+    }
+}
+
+pub fn when(number: u32) -> Option<When> {
+    let creates_task = matches!(i64::from(number), libc::SYS_clone | libc::SYS_clone3 | libc::SYS_vfork);
+    match creates_task {
+        true => (settings().translate_ids != 0).then_some(When::AfterClone),
+        false => WANTED.get(number as usize)?.load(Relaxed).then_some(When::Before),
+    }
+}
+
+fn want(numbers: &[i64]) {
+    for wanted in numbers.iter().filter_map(|number| WANTED.get(*number as usize)) {
+        wanted.store(true, Relaxed);
+    }
+}
+
+/// The functions that make the calls which are always hooked. Going over all of libc would slow every `exec`.
+const FUNCTIONS: &[u8] = b"openat64 __open64_nocancel __open_nocancel creat64 truncate64 mkdir mkdirat mknodat \
+    __xmknod __xmknodat link linkat symlink symlinkat unlink unlinkat rmdir rename renameat renameat2 chdir fchdir \
+    bind inotify_add_watch execve execveat fexecve __libc_sigaction shmget semget msgget syscall";
+
+pub fn at_start() {
+    want(files::CALLS);
+    want(ipc::CREATING);
+    want(&[libc::SYS_rt_sigaction, libc::SYS_execve, libc::SYS_execveat]);
+    for library in c_libraries() {
+        let Some(open) = library.find(b"open64").next() else { continue };
+        clocks::locate(library);
+        library.patch(|patcher| {
+            if !patcher.hook_calls(open) {
+                // From glibc 2.41, `open` shares one unnamed site with every call that can be cancelled.
+                let near = library.address(b"_pthread_cleanup_push").unwrap_or(0);
+                let text = library.text();
+                patcher.hook_calls(text.start.max(near.saturating_sub(64 << 10))..text.end.min(near + (64 << 10)));
+            }
+            for function in FUNCTIONS.split(|byte| *byte == b' ').flat_map(|name| library.find(name)) {
+                patcher.hook_calls(function);
+            }
+        });
+    }
+}
+
+/// Hooks what a restart has made necessary.
+pub fn after_restart() -> i64 {
+    let settings = settings();
+    let shifted = settings.monotonic_offset != 0 || settings.boottime_offset != 0;
+    let groups = [
+        (settings.translate_ids != 0, ids::CALLS),
+        (settings.translate_ipc != 0, ipc::USING),
+        (shifted, clocks::DEADLINES),
+    ];
+    let anywhere = groups.iter().any(|(needed, _)| *needed);
+    if !anywhere && !clocks::has_history() {
+        return 0;
+    }
+    groups.iter().filter(|(needed, _)| *needed).for_each(|(_, calls)| want(calls));
+    want(clocks::USAGE);
+    if settings.translate_ids != 0 {
+        ids::adopt_thread();
+        signals::wrap_all();
+    }
+    let results = c_libraries().filter(|library| library.address(b"open64").is_some()).map(|library| {
+        library.patch(|patcher| {
+            clocks::replace(library, patcher);
+            if anywhere {
+                patcher.hook_calls(library.text());
+            }
+        })
+    });
+    results.min().unwrap_or(0)
+}
+
+fn send(notice: Notice, paths: [&[u8]; 2]) -> Option<Socket> {
+    let socket = Socket::connect(Some(settings().supervisor).filter(|token| *token != 0)?)?;
+    socket.send(&[part(&notice), part(paths[0]), part(&0u8), part(paths[1]), part(&0u8)]);
+    Some(socket)
+}
+
+/// Returns when the supervisor has dealt with the notice, or the job has ended and left this process behind. If the
+/// supervisor is killed, the keeper holds its socket open until it has ended the job, so nothing happens unrecorded.
+fn tell(notice: Notice, paths: [&[u8]; 2]) {
+    let mut byte = 0u8;
+    while let Some(socket) = send(notice, paths) {
+        // SAFETY: there is room for one byte.
+        if insist(|| unsafe { sys!(SYS_read, socket.0, &raw mut byte, 1) }) == 1 {
+            break;
+        }
+    }
+}

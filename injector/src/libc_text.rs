@@ -1,0 +1,183 @@
+//! Finds libc's code and patches it.
+//!
+//! Interposing symbols would miss the calls that libc makes itself, as in `fopen` and `posix_spawn`.
+
+use crate::arch::{self, When};
+use crate::sys::{string, sys};
+use crate::{STATE, hooks};
+use ckpt_abi::arch::{SYSCALL, call_site};
+use ckpt_abi::{MAX_SITES, Site};
+use core::ops::Range;
+use core::slice;
+use core::sync::atomic::Ordering::Relaxed;
+use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Sym};
+
+const DT_STRTAB: u64 = 5;
+const DT_SYMTAB: u64 = 6;
+const DT_GNU_HASH: u64 = 0x6fff_fef5;
+const PAGE: u64 = 4096;
+
+#[repr(C)]
+struct LinkMap {
+    base: u64,
+    name: u64,
+    dynamic: u64,
+    next: *const LinkMap,
+}
+
+/// The start of the dynamic linker's `struct r_debug`.
+#[repr(C)]
+struct Debug {
+    version: i32,
+    first: *const LinkMap,
+}
+
+core::arch::global_asm!(".weak _r_debug");
+
+unsafe extern "C" {
+    static _r_debug: Debug;
+}
+
+/// A loaded shared object.
+#[derive(Clone, Copy)]
+pub struct Library {
+    base: u64,
+    hashes: *const u32,
+    symbols: *const Elf64_Sym,
+    names: u64,
+}
+
+/// The loaded objects whose file names start with one of `prefixes`.
+pub fn libraries(prefixes: &[&[u8]]) -> impl Iterator<Item = Library> {
+    // SAFETY: the symbol is weak, so its address is null under any linker but glibc's. That keeps the list whole at
+    // every instruction, and no other thread runs while the agent reads it.
+    unsafe {
+        let first = core::hint::black_box(&raw const _r_debug).as_ref().and_then(|debug| debug.first.as_ref());
+        core::iter::successors(first, |map| map.next.as_ref())
+            .filter(|map| {
+                let name = string(map.name).rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+                prefixes.iter().any(|prefix| name.starts_with(prefix))
+            })
+            .filter_map(|map| Library::at(map.base, map.dynamic))
+    }
+}
+
+/// Before glibc 2.34, libpthread has its own copies of some calls.
+pub fn c_libraries() -> impl Iterator<Item = Library> {
+    libraries(&[b"libc.so.6", b"libc-2.", b"libpthread.so.0", b"libpthread-2."])
+        .filter(|library| arch::in_reach(library.base))
+}
+
+impl Library {
+    unsafe fn at(base: u64, dynamic: u64) -> Option<Self> {
+        let table = |wanted| {
+            // SAFETY: the section is a list of pairs that ends with a zero tag.
+            let entries = (0..).map(|index| unsafe { *(dynamic as *const [u64; 2]).add(index) });
+            let [_, address] = entries.take_while(|[tag, _]| *tag != 0).find(|[tag, _]| *tag == wanted)?;
+            // The linker relocates these in place, except in the vDSO.
+            Some(if address < base { address + base } else { address })
+        };
+        Some(Self { base, hashes: table(DT_GNU_HASH)? as _, symbols: table(DT_SYMTAB)? as _, names: table(DT_STRTAB)? })
+    }
+
+    /// Where each version of a symbol lies.
+    pub fn find(self, name: &[u8]) -> impl Iterator<Item = Range<u64>> {
+        let hash = name.iter().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add(u32::from(*byte)));
+        // SAFETY: this follows the layout of a GNU hash table, which the linker has already relied on.
+        unsafe {
+            let [bucket_count, first_symbol, filter_words, _] = *self.hashes.cast::<[u32; 4]>();
+            let buckets = self.hashes.add(4 + 2 * filter_words as usize);
+            let chain = move |index: u32| *buckets.add((bucket_count + index - first_symbol) as usize);
+            let first = Some(*buckets.add((hash % bucket_count) as usize)).filter(|index| *index != 0);
+            core::iter::successors(first, move |index| (chain(*index) & 1 == 0).then_some(index + 1))
+                .filter(move |index| chain(*index) | 1 == hash | 1)
+                .map(move |index| &*self.symbols.add(index as usize))
+                .filter(move |symbol| string(self.names + u64::from(symbol.st_name)) == name)
+                .map(move |symbol| self.base + symbol.st_value..self.base + symbol.st_value + symbol.st_size)
+        }
+    }
+
+    pub fn address(self, name: &[u8]) -> Option<u64> {
+        self.find(name).next().map(|symbol| symbol.start)
+    }
+
+    pub fn text(self) -> Range<u64> {
+        // SAFETY: a shared object's first segment holds its headers.
+        let segments = unsafe {
+            let header = &*(self.base as *const Elf64_Ehdr);
+            slice::from_raw_parts((self.base + header.e_phoff) as *const Elf64_Phdr, header.e_phnum.into())
+        };
+        let text = segments.iter().find(|segment| segment.p_type == libc::PT_LOAD && segment.p_flags & libc::PF_X != 0);
+        text.map_or(0..0, |text| self.base + text.p_vaddr..self.base + text.p_vaddr + text.p_filesz)
+    }
+
+    /// Runs `edit` while the library's code can be written. No other thread may be running.
+    pub fn patch(self, edit: impl FnOnce(&Patcher)) -> i64 {
+        let thunks = arch::thunks() as u64;
+        let areas = [self.text(), thunks..thunks + (MAX_SITES * arch::THUNK_BYTES) as u64];
+        let protect = |extra| {
+            let results = areas.iter().map(|area| {
+                let start = area.start / PAGE * PAGE;
+                // SAFETY: the code stays executable.
+                unsafe { sys!(SYS_mprotect, start, area.end - start, libc::PROT_READ | libc::PROT_EXEC | extra) }
+            });
+            results.min().unwrap_or(0)
+        };
+        let opened = protect(libc::PROT_WRITE);
+        if opened == 0 {
+            edit(&Patcher(()));
+        }
+        protect(0).min(opened)
+    }
+}
+
+/// Exists while libc's code is writable.
+pub struct Patcher(());
+
+impl Patcher {
+    /// Hooks the sites in `code` that make a wanted call, or any call, and says whether there were some.
+    /// A hooked site no longer matches, so code may be gone over twice.
+    pub fn hook_calls(&self, code: Range<u64>) -> bool {
+        let earlier = STATE.site_count.load(Relaxed);
+        let (first, length) = (code.start as *const u8, (code.end - code.start) as usize);
+        for end in SYSCALL.len()..=length {
+            // SAFETY: the range is part of the library's text, and no patch is written while the slice lives.
+            let code = unsafe { slice::from_raw_parts(first, end) };
+            let Some(before) = code.strip_suffix(&SYSCALL) else { continue };
+            let (start, number, when) = match call_site(code) {
+                Some((start, number)) => match hooks::when(number) {
+                    Some(when) => (start, u64::from(number), when),
+                    None => continue,
+                },
+                None if arch::ANY_CALL.iter().any(|last| before.ends_with(last)) && moves_number(before) => {
+                    (before.len() - 5, Site::ANY, When::BeforeAny)
+                }
+                None => continue,
+            };
+            let index = STATE.site_count.load(Relaxed) as usize;
+            let Some(entry) = STATE.sites.get(index) else { break };
+            let site = core::ptr::slice_from_raw_parts(first.wrapping_add(start), end - start);
+            // SAFETY: the site has the right shape, and a patcher's areas are writable.
+            let reentry = unsafe { arch::hook_site(site, &raw mut (*arch::thunks())[index], when) };
+            for (word, value) in entry.iter().zip([first as u64 + (end - SYSCALL.len()) as u64, reentry, number]) {
+                word.store(value, Relaxed);
+            }
+            STATE.site_count.store(index as u64 + 1, Relaxed);
+        }
+        STATE.site_count.load(Relaxed) > earlier
+    }
+
+    pub fn replace(&self, function: u64, with: u64) {
+        // SAFETY: the text is writable, and a checkpoint leaves no thread at the start of a function that is replaced.
+        unsafe { arch::divert(function, with) }
+    }
+}
+
+/// Whether the code goes from `mov rax, rdi` or `mov rax, rsi` straight to shifting arguments, as only those two
+/// functions do.
+fn moves_number(before: &[u8]) -> bool {
+    let recent = &before[before.len().saturating_sub(36)..];
+    recent
+        .windows(6)
+        .any(|code| matches!(code, [0x48, 0x89, 0xf8, 0x48, 0x89, 0xf7] | [0x48, 0x89, 0xf0, 0x48, 0x89, 0xd7]))
+}

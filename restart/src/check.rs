@@ -1,0 +1,72 @@
+//! Checks an image against this host before anything is started.
+
+use anyhow::{Result, bail, ensure};
+use ckpt_core::arch::cpu;
+use ckpt_core::contents::Loader;
+use ckpt_core::descriptors;
+use ckpt_core::image::Image;
+use ckpt_core::journal::History;
+use ckpt_core::memory::Backing;
+use ckpt_core::types::PathMap;
+
+pub fn host(image: &Image, history: &History, map: &PathMap) -> Result<()> {
+    let here = cpu::features();
+    let missing: Vec<&str> = image.surroundings.cpu_features.difference(&here).map(String::as_str).collect();
+    ensure!(
+        missing.is_empty(),
+        "this processor lacks {}, which the job may use; restart it on a node like the one it started on",
+        missing.join(", ")
+    );
+    let directories = image.live().filter_map(|(_, live)| live.attributes.directory.as_deref());
+    for path in directories.chain(descriptors::needed_paths(image)) {
+        let (comes_back, path) = (image.scratch_directories.iter().any(|scratch| **scratch == *path), map.apply(path));
+        if !comes_back && !history.covers(&path) && path.symlink_metadata().is_err() {
+            bail!(
+                "{} is missing, and the job uses it; put it back, or name its new place with --map OLD=NEW",
+                path.display()
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Verifies what is read only after files have been touched. Anonymous memory is verified as it is loaded.
+pub fn contents(image: &Image, loader: Loader) -> Result<()> {
+    let mappings = image.live().flat_map(|(_, live)| &live.memory.mappings);
+    let over_files =
+        mappings.filter(|mapping| mapping.backing != Backing::Anonymous).filter_map(|mapping| mapping.content);
+    over_files
+        .chain(image.system_v.iter().filter_map(|object| object.content()))
+        .try_for_each(|content| loader.verify(content))
+}
+
+/// Fails if the job cannot do with ids that the agent translates. `why` says why it has no PID namespace.
+pub fn without_namespace(image: &Image, why: &str) -> Result<()> {
+    for (process, live) in image.live() {
+        let need = match () {
+            () if !live.hooked => "is a static or Go program",
+            () if live.threads.iter().any(|thread| thread.needs_real_id) => {
+                "holds a robust mutex or waits for a priority-inheriting one"
+            }
+            () => continue,
+        };
+        bail!(
+            "pid {} ({}) {need}, so it needs its old ids, and {why}; restart it where user namespaces are allowed",
+            process.id,
+            process.name
+        );
+    }
+    Ok(())
+}
+
+/// Fails if a process's clock would run backwards. `offsets` are what the agent is to add to the monotonic clocks.
+pub fn without_time_namespace(image: &Image, offsets: [i64; 2]) -> Result<()> {
+    match image.live().find(|(_, live)| !live.hooked && offsets.iter().any(|offset| *offset > 0)) {
+        Some((process, _)) => bail!(
+            "pid {} ({}) is a static or Go program, whose clock would run backwards here without a time namespace (Linux 5.6)",
+            process.id,
+            process.name
+        ),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,121 @@
+//! Starts a job from its command line.
+
+use crate::fork::{block_signals, fork, pipe};
+use crate::keeper::{self, Keeper};
+use anyhow::{Context, Result};
+use ckpt_abi::settings::MARKER;
+use ckpt_core::agent::Preload;
+use ckpt_core::arch::cpu;
+use ckpt_core::capture::Job;
+use ckpt_core::descriptors::Inherited;
+use ckpt_core::sys::{Listener, exit_now};
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::unistd::{Pid, execvpe, read, write};
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+/// Rust's runtime ignores `SIGPIPE` before `main`, so what it was is noted earlier than that.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_PIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        PIPE_WAS_IGNORED.store(set_ignored(Signal::SIGPIPE, true), Relaxed);
+    }
+    note
+};
+
+/// Says whether it was ignored before.
+fn set_ignored(which: Signal, ignored: bool) -> bool {
+    // SAFETY: no handler is installed.
+    matches!(
+        unsafe { signal(which, if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl }) },
+        Ok(SigHandler::SigIgn)
+    )
+}
+
+/// What the job would have inherited, and the supervisor changes for itself.
+pub struct Birthright {
+    mask: SigSet,
+    open_files: (u64, u64),
+    children_ignored: bool,
+}
+
+impl Birthright {
+    /// Makes this process fit to supervise: it may hold copies of all the job's descriptors, and collects orphans.
+    pub fn set_aside() -> Result<Self> {
+        let open_files = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, open_files.1, open_files.1)?;
+        nix::sys::prctl::set_child_subreaper(true)?;
+        Ok(Self { mask: SigSet::thread_get_mask()?, open_files, children_ignored: set_ignored(Signal::SIGCHLD, false) })
+    }
+
+    fn hand_over(&self) -> nix::Result<()> {
+        set_ignored(Signal::SIGCHLD, self.children_ignored);
+        set_ignored(Signal::SIGPIPE, PIPE_WAS_IGNORED.load(Relaxed));
+        setrlimit(Resource::RLIMIT_NOFILE, self.open_files.0, self.open_files.1)?;
+        self.mask.thread_set_mask()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot run {}: {}", program.display(), cause.desc())]
+pub struct NotRun {
+    pub program: OsString,
+    pub cause: Errno,
+}
+
+/// The environment, then the two entries that bring in the agent. It hides them again.
+fn environment(preload: &Preload) -> Result<Vec<CString>> {
+    let mut libraries = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    libraries.push(if libraries.is_empty() { "" } else { ":" });
+    libraries.push(preload.path(Pid::this()));
+    let entries = std::env::vars_os().chain([("LD_PRELOAD".into(), libraries)]);
+    let entries = entries.map(|(name, value)| CString::new([name.as_bytes(), value.as_bytes()].join(&b'=')));
+    Ok(entries.chain([Ok(MARKER.to_owned())]).collect::<Result<_, _>>()?)
+}
+
+/// Returns when the command is running.
+pub fn launch(
+    command: &[OsString],
+    birthright: &Birthright,
+    inherited: Vec<Inherited>,
+    mut preload: Preload,
+    notices: &Listener,
+) -> Result<(Job, Keeper)> {
+    let words = command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
+    let ((keeper, link), (news, reporter)) = (keeper::link()?, pipe()?);
+    let report = |number: i32| _ = write(&reporter, &number.to_ne_bytes());
+    let keeper_pid = fork(|| {
+        block_signals();
+        let started = link.adopt().and_then(|()| {
+            preload.publish(Pid::this())?;
+            let environment = environment(&preload)?;
+            fork(|| {
+                report(Pid::this().as_raw());
+                let ready = birthright.hand_over().and_then(|()| nix::sys::prctl::set_pdeathsig(Signal::SIGKILL));
+                let Err(error) = ready.and_then(|()| execvpe(&words[0], &words, &environment));
+                report(error as i32);
+                exit_now(127);
+            })
+        });
+        if let Err(error) = started.and_then(|top| link.keep(top, &preload, notices)) {
+            eprintln!("ckpt: {error:#}");
+        }
+    })?;
+    drop(reporter);
+    let next = || {
+        let mut number = [0; 4];
+        (read(&news, &mut number) == Ok(number.len())).then(|| i32::from_ne_bytes(number))
+    };
+    let top = Pid::from_raw(next().context("cannot start the job")?);
+    if let Some(error) = next() {
+        return Err(NotRun { program: command[0].clone(), cause: Errno::from_raw(error) }.into());
+    }
+    Ok((Job { keeper: keeper_pid, top, inherited, preload, cpu_features: cpu::features() }, keeper))
+}

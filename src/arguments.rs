@@ -1,0 +1,221 @@
+//! The command lines.
+
+use anyhow::{Result, bail};
+use ckpt_policy::Interval;
+use ckpt_storage::{CheckpointId, Trust};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use std::ffi::{OsStr, OsString};
+use std::num::NonZeroU32;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+const RUN_EXAMPLES: &str = "\
+Examples:
+  ckpt-run -- ./simulate input.dat            protect a program; after a crash, `ckpt restart`
+  ckpt-run --resume -i 30m -- ./simulate      the same line starts it and continues it
+
+Each option has a variable, such as CKPT_INTERVAL or CKPT_RESUME=1.
+Exit status: the job's own; 75 if it was checkpointed and stopped; 125 if ckpt-run refused or failed;
+126 or 127 if the command cannot be run or is not found.";
+
+const CKPT_EXAMPLES: &str = "\
+Examples:
+  ckpt checkpoint --stop        save the job under ./checkpoints, and end it
+  ckpt restart                  continue it
+  ckpt list run7/ck --json      the checkpoints of the job in another directory";
+
+/// Runs a program so that it can be checkpointed, and continued after a crash.
+#[derive(Parser)]
+#[command(name = "ckpt-run", version, after_help = RUN_EXAMPLES, args_override_self = true)]
+pub struct Run {
+    /// Where the checkpoints go [default: ./checkpoints/PROGRAM-HASH]
+    #[arg(short, long, env = "CKPT_DIR")]
+    pub dir: Option<PathBuf>,
+    /// Continue from the newest intact checkpoint, start if there is none, and do nothing if the job has finished
+    #[arg(long, conflicts_with = "fresh")]
+    resume: bool,
+    /// Start over, and give up the earlier run's checkpoints
+    #[arg(long)]
+    fresh: bool,
+    #[command(flatten)]
+    pub options: Options,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+/// What to do about an earlier run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Earlier {
+    Refuse,
+    Resume,
+    GiveUp,
+}
+
+impl Run {
+    pub fn earlier(&self) -> Result<Earlier> {
+        let choice = choose((self.resume, "CKPT_RESUME"), (self.fresh, "CKPT_FRESH"))?;
+        Ok(choice.map_or(Earlier::Refuse, |resume| if resume { Earlier::Resume } else { Earlier::GiveUp }))
+    }
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// The time between checkpoints: 90s, 10m, 1h30m, 01:30:00, auto or never [default: auto]
+    #[arg(short, long, env = "CKPT_INTERVAL", value_name = "T")]
+    pub interval: Option<Interval>,
+    /// How many checkpoints to keep [default: 2]
+    #[arg(long, env = "CKPT_KEEP", value_name = "N")]
+    pub keep: Option<NonZeroU32>,
+    /// When the job ends with status 0, remove all checkpoints, even those asked for by hand
+    #[arg(long, conflicts_with = "no_clean")]
+    clean: bool,
+    /// When the job ends with status 0, remove none
+    #[arg(long)]
+    no_clean: bool,
+    /// Say only what goes wrong, and what a restart does to files
+    #[arg(short, long, conflicts_with = "verbose")]
+    quiet: bool,
+    /// Say more
+    #[arg(short, long)]
+    verbose: bool,
+    #[command(flatten)]
+    pub trust: Trusting,
+}
+
+impl Options {
+    pub fn clean(&self) -> Result<Option<bool>> {
+        choose((self.clean, "CKPT_CLEAN"), (self.no_clean, "CKPT_NO_CLEAN"))
+    }
+
+    /// Whether to say more than usual, or less.
+    pub fn verbose(&self) -> Result<Option<bool>> {
+        choose((self.verbose, "CKPT_VERBOSE"), (self.quiet, "CKPT_QUIET"))
+    }
+}
+
+#[derive(Args)]
+pub struct Trusting {
+    /// Use checkpoints that another user owns or could have changed. Restarting one runs its code as you
+    #[arg(long)]
+    trust: bool,
+}
+
+impl Trusting {
+    pub fn get(&self) -> Result<Trust> {
+        Ok(if self.trust || is_set("CKPT_TRUST")? { Trust::Anyone } else { Trust::OwnerOnly })
+    }
+}
+
+fn is_set(variable: &str) -> Result<bool> {
+    let value = std::env::var_os(variable).unwrap_or_default();
+    match value.to_string_lossy().trim().to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "" | "0" | "false" | "no" | "off" => Ok(false),
+        _ => bail!("{variable} is {value:?}; set it to 1 or 0"),
+    }
+}
+
+/// Picks between two opposite flags, each with its variable. Either flag beats both variables.
+fn choose(yes: (bool, &str), no: (bool, &str)) -> Result<Option<bool>> {
+    let (for_it, against) = if yes.0 || no.0 { (yes.0, no.0) } else { (is_set(yes.1)?, is_set(no.1)?) };
+    if for_it && against {
+        bail!("{} and {} are both set; unset one", yes.1, no.1);
+    }
+    Ok((for_it || against).then_some(for_it))
+}
+
+/// Checkpoints, restarts and examines the jobs that ckpt-run protects.
+#[derive(Parser)]
+#[command(name = "ckpt", version, after_help = CKPT_EXAMPLES, args_override_self = true)]
+pub struct Ckpt {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Continue a job in the foreground, still protected
+    Restart(Restart),
+    #[command(flatten)]
+    Report(Report),
+}
+
+#[derive(Args)]
+pub struct Restart {
+    /// The job's checkpoint directory [default: the only one in ./checkpoints]
+    #[arg(env = "CKPT_DIR")]
+    pub dir: Option<PathBuf>,
+    /// Use this checkpoint and no other
+    #[arg(long, value_name = "ID")]
+    pub from: Option<CheckpointId>,
+    /// A directory or file of the job has moved
+    #[arg(long, value_name = "OLD=NEW", value_parser = OsStringValueParser::new().try_map(moved))]
+    pub map: Vec<(PathBuf, PathBuf)>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+/// Either path may hold an equals sign, so the split is at one after which something exists.
+fn moved(pair: OsString) -> Result<(PathBuf, PathBuf), String> {
+    let bytes = pair.as_bytes();
+    let splits =
+        (0..bytes.len()).filter(|index| bytes[*index] == b'=').map(|index| [&bytes[..index], &bytes[index + 1..]]);
+    let mut found = splits.filter_map(|[old, new]| {
+        Some((std::path::absolute(OsStr::from_bytes(old)).ok()?, std::fs::canonicalize(OsStr::from_bytes(new)).ok()?))
+    });
+    found.next().ok_or_else(|| "write OLD=NEW, where NEW exists".into())
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// The job's checkpoint directory [default: the only one in ./checkpoints]
+    #[arg(env = "CKPT_DIR")]
+    pub dir: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub trust: Trusting,
+}
+
+#[derive(Subcommand)]
+pub enum Report {
+    /// Take a checkpoint now, and return when it is durable
+    Checkpoint {
+        #[command(flatten)]
+        target: Target,
+        /// End the job afterwards
+        #[arg(long)]
+        stop: bool,
+    },
+    /// List the checkpoints, oldest first
+    List(Target),
+    /// Show the job's state, and where it runs
+    Status(Target),
+    /// Show what a checkpoint holds, and where its bytes went
+    Inspect {
+        #[command(flatten)]
+        target: Target,
+        /// The checkpoint [default: the newest]
+        #[arg(long, value_name = "ID")]
+        from: Option<CheckpointId>,
+    },
+    /// Read and check every stored byte
+    Verify(Target),
+    /// Remove older checkpoints and free their space
+    Prune {
+        #[command(flatten)]
+        target: Target,
+        /// How many to keep
+        #[arg(long, value_name = "N")]
+        keep: u32,
+    },
+    /// Show what this node allows, and what follows from that
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}

@@ -1,0 +1,138 @@
+//! Requests to a running job's supervisor.
+//!
+//! On the job's own host they go over a socket that serves only its user. From anywhere else they are files under
+//! `requests/`, which the supervisor looks for every second. No network port is opened.
+
+use crate::job::JobDir;
+use crate::job::owner::Owner;
+use anyhow::{Result, anyhow, bail};
+use ckpt_core::sys::{self, Listener};
+use ckpt_storage::private;
+use serde::{Deserialize, Serialize};
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+const REQUESTS: &str = "requests";
+const MESSAGE_BYTES: usize = 64 << 10;
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Request {
+    Checkpoint { stop: bool },
+    Prune { keep: u32 },
+}
+
+/// What a command prints.
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub json: serde_json::Value,
+    pub text: String,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Progress(u64, u64),
+    Answer(Result<Report, String>),
+}
+
+/// Whoever has made a request.
+pub enum Asker {
+    Socket(OwnedFd),
+    /// The path for the answer.
+    File(PathBuf),
+}
+
+impl Asker {
+    /// The next request on the socket, if one comes within `patience`.
+    pub fn accept(listener: &Listener, patience: Duration) -> Option<(Request, Self)> {
+        let (socket, _) = listener.accept(patience).filter(|(_, peer)| peer.trusted)?;
+        let mut bytes = [0; 256];
+        sys::ready(&socket, libc::POLLIN, Duration::from_secs(5));
+        let (length, _) = sys::receive(&socket, &mut bytes, libc::MSG_DONTWAIT).ok()?;
+        Some((serde_json::from_slice(&bytes[..length]).ok()?, Self::Socket(socket)))
+    }
+
+    /// Takes the requests that have come as files for the owner of this generation, and clears earlier owners'.
+    pub fn collect(dir: &JobDir, generation: u64) -> Vec<(Request, Self)> {
+        let files = fs::read_dir(dir.path.join(REQUESTS)).into_iter().flatten().flatten().map(|entry| entry.path());
+        let take = |path: PathBuf| {
+            let addressee: u64 = path.file_name()?.to_str()?.split_once('-')?.0.parse().ok()?;
+            let is_request = path.extension().is_some_and(|extension| extension == "ask");
+            let bytes = (is_request && addressee == generation).then(|| private::read(&path, dir.trust));
+            // The owner before this one may have left an answer that has yet to be read.
+            if is_request || addressee + 1 < generation {
+                _ = fs::remove_file(&path);
+            }
+            Some((serde_json::from_slice(&bytes?.ok()??).ok()?, Self::File(path.with_extension("answer"))))
+        };
+        files.filter_map(take).collect()
+    }
+
+    pub fn progress(&self, done: u64, total: u64) {
+        if let Self::Socket(_) = self {
+            self.send(&Message::Progress(done, total));
+        }
+    }
+
+    pub fn answer(self, answer: Result<Report>) {
+        self.send(&Message::Answer(answer.map_err(|error| format!("{error:#}"))));
+    }
+
+    /// An asker that has gone, or does not read, is not waited for.
+    fn send(&self, message: &Message) {
+        let bytes = serde_json::to_vec(message).unwrap_or_default();
+        match self {
+            Self::Socket(socket) => _ = sys::send(socket, &bytes, &[], libc::MSG_DONTWAIT),
+            Self::File(path) => _ = private::write(path, &bytes),
+        }
+    }
+}
+
+/// Asks the job's supervisor, and waits for the answer. Gives nothing if no job is running.
+pub fn ask(dir: &JobDir, request: Request, progress: impl Fn(u64, u64)) -> Result<Option<Report>> {
+    let Some(owner) = Owner::of(dir).filter(Owner::lives) else { return Ok(None) };
+    let Some(token) = owner.claim.as_ref().and_then(|claim| claim.control) else { return Ok(None) };
+    let request = serde_json::to_vec(&request)?;
+    let mut next: Box<dyn FnMut() -> Result<Option<Vec<u8>>>> =
+        match owner.is_local().then(|| Listener::connect(token)).flatten() {
+            Some(socket) => {
+                _ = sys::send(&socket, &request, &[], 0);
+                Box::new(move || {
+                    let mut bytes = vec![0; MESSAGE_BYTES];
+                    let length = sys::receive(&socket, &mut bytes, 0).map_or(0, |(length, _)| length);
+                    Ok((length > 0).then(|| bytes[..length].to_vec()))
+                })
+            }
+            None => {
+                let path =
+                    dir.path.join(REQUESTS).join(format!("{}-{:x}.ask", owner.generation, rand::random::<u64>()));
+                private::create_dir(&dir.path.join(REQUESTS))?;
+                private::write(&path, &request)?;
+                Box::new(move || await_file(dir, &path, owner.generation))
+            }
+        };
+    loop {
+        match next()?.map(|bytes| serde_json::from_slice(&bytes)).transpose()? {
+            Some(Message::Progress(done, total)) => progress(done, total),
+            Some(Message::Answer(answer)) => return answer.map(Some).map_err(|error| anyhow!(error)),
+            None => bail!("the job in {} ended before it answered", dir.name.display()),
+        }
+    }
+}
+
+fn await_file(dir: &JobDir, request: &Path, generation: u64) -> Result<Option<Vec<u8>>> {
+    let answer = request.with_extension("answer");
+    loop {
+        let lives = Owner::of(dir).is_some_and(|owner| owner.generation == generation && owner.lives());
+        // Listing the directory makes a network file system look again for a name that it has found missing.
+        let arrived = fs::read_dir(dir.path.join(REQUESTS))?.flatten().any(|entry| entry.path() == answer);
+        if arrived || !lives {
+            let bytes = private::read(&answer, dir.trust);
+            [request, &answer].into_iter().for_each(|path| _ = fs::remove_file(path));
+            return Ok(bytes?);
+        }
+        std::thread::sleep(POLL);
+    }
+}

@@ -1,0 +1,112 @@
+//! What makes one job another.
+
+use anyhow::{Context, Result};
+use ckpt_core::types::{BytePath, PathMap};
+use minicbor::{Decode, Encode};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+/// The array indexes and task numbers that schedulers give.
+const TASK_VARIABLES: [&str; 6] =
+    ["SLURM_ARRAY_TASK_ID", "SLURM_PROCID", "SGE_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX"];
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Identity {
+    /// The words of the command line, which like paths are bytes.
+    #[n(0)]
+    command: Vec<BytePath>,
+    #[n(1)]
+    pub directory: BytePath,
+    /// The regular file on standard input.
+    #[n(2)]
+    input: Option<BytePath>,
+    #[n(3)]
+    task: Vec<(String, String)>,
+}
+
+impl Identity {
+    pub fn here(command: &[OsString]) -> Result<Self> {
+        let input = std::fs::canonicalize("/proc/self/fd/0").ok().filter(|input| input.is_file());
+        // A job run by hand is like task 0 of a batch script, and like a job that is no array.
+        let numbers = TASK_VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
+        let task = numbers.filter(|(name, value)| value != "undefined" && (value != "0" || name.contains("ARRAY")));
+        Ok(Self {
+            command: command.iter().map(BytePath::from).collect(),
+            directory: (&std::env::current_dir().context("cannot find the working directory")?).into(),
+            input: input.as_ref().map(BytePath::from),
+            task: task.collect(),
+        })
+    }
+
+    /// The name of its default checkpoint directory.
+    pub fn name(&self) -> String {
+        let program = self.command[0].file_name().unwrap_or_default().to_string_lossy();
+        let program: String = program
+            .chars()
+            .take(40)
+            .map(|letter| if letter.is_alphanumeric() || "._+-".contains(letter) { letter } else { '_' })
+            .collect();
+        format!(
+            "{}-{}",
+            program.trim_start_matches('.'),
+            &blake3::hash(&minicbor::to_vec(self).unwrap_or_default()).to_hex()[..12]
+        )
+    }
+
+    pub fn command_line(&self) -> String {
+        self.command.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+    }
+
+    /// How `earlier` differs from this, if it does.
+    pub fn difference(&self, earlier: &Self) -> Option<String> {
+        let words =
+            |identity: &Self| identity.command.iter().map(|word| word.as_os_str().to_owned()).collect::<Vec<_>>();
+        let input = earlier.input.as_ref().map_or("no file".into(), |input| input.display().to_string());
+        let task = earlier.task.iter().map(|(name, value)| format!(" {name}={value}")).collect::<String>();
+        let parts = [
+            (words(self) != words(earlier), format!("its command line was `{}`", earlier.command_line())),
+            (self.directory != earlier.directory, format!("its working directory was {}", earlier.directory.display())),
+            (self.input != earlier.input, format!("its standard input was {input}")),
+            (self.task != earlier.task, format!("it was another task of its scheduler{task}")),
+        ];
+        parts.into_iter().find_map(|(differs, how)| differs.then_some(how))
+    }
+
+    pub fn relocate(&mut self, map: &PathMap) {
+        [&mut self.directory].into_iter().chain(&mut self.input).for_each(|path| path.0 = map.apply(path));
+    }
+
+    /// The executable, if it can be found.
+    pub fn program(&self) -> Option<PathBuf> {
+        let program = &self.command[0].0;
+        let search = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
+        let places = if program.components().count() > 1 {
+            vec![PathBuf::new()]
+        } else {
+            std::env::split_paths(&search).collect()
+        };
+        let runnable =
+            |path: &PathBuf| path.is_file() && nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok();
+        places.into_iter().map(|place| place.join(program)).find(runnable)
+    }
+
+    /// The executable, and each file that the command line names, alone or after an equals sign.
+    pub fn named_files(&self) -> impl Iterator<Item = PathBuf> {
+        use std::os::unix::ffi::OsStrExt;
+        let values = self.command[1..].iter().flat_map(|word| {
+            let bytes = word.as_os_str().as_bytes();
+            [Some(bytes), bytes.splitn(2, |byte| *byte == b'=').nth(1)]
+                .into_iter()
+                .flatten()
+                .map(|bytes| Path::new(std::ffi::OsStr::from_bytes(bytes)).to_owned())
+        });
+        let special = |path: &PathBuf| {
+            ["/proc", "/sys", "/dev/fd", "/dev/stdout", "/dev/stderr"].iter().any(|dir| path.starts_with(dir))
+        };
+        self.program()
+            .into_iter()
+            .chain(values)
+            .filter(move |path| !special(path))
+            .filter_map(|path| path.canonicalize().ok())
+    }
+}

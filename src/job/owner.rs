@@ -1,0 +1,249 @@
+//! Who may change a job's directory. It takes no file lock, since parallel file systems may have none.
+//!
+//! Each claim creates the next numbered file under `owners/`, which only one claimant can do, and the highest number is
+//! the owner. The owner touches its file every second. On its own host its death is seen at once; elsewhere, when the
+//! file has not been touched for a [`LEASE`].
+
+use super::{JobDir, OWNERS};
+use anyhow::{Context, Result, bail};
+use ckpt_core::proc;
+use ckpt_storage::private;
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant, SystemTime};
+
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+const LEASE: Duration = Duration::from_secs(60);
+/// A claim is rewritten in place at this length, so that it needs no more space once it exists.
+const CLAIM_BYTES: usize = 1024;
+/// How long an owner that has been killed, or has only just claimed, is waited for.
+const GRACE: Duration = Duration::from_millis(500);
+const KEEPER_GRACE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Claim {
+    pub host: String,
+    /// The boot and the PID namespace within which the ids below mean something.
+    system: String,
+    /// The directory's inode. In a copy of it, the claim holds nothing.
+    directory: u64,
+    supervisor: Task,
+    keeper: Option<Task>,
+    /// The job's top process, once it runs.
+    pub top: Option<i32>,
+    /// The token of the socket that takes requests. An owner that runs no job has none.
+    pub control: Option<u64>,
+    /// When the last job to run here was certainly dead, until this owner touches the job's files.
+    died: Option<SystemTime>,
+    released: bool,
+}
+
+/// A process, told from a later one with the same id by its start time.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Task(i32, u64);
+
+impl Task {
+    fn of(pid: Pid) -> Option<Self> {
+        proc::stat(pid).ok().filter(|stat| stat.state != 'Z').map(|stat| Self(stat.pid, stat.starttime))
+    }
+
+    fn lives(self) -> bool {
+        Self::of(Pid::from_raw(self.0)) == Some(self)
+    }
+}
+
+fn host() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn system() -> String {
+    format!("{} {}", proc::boot_id(), fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
+}
+
+/// The newest claim on a directory.
+pub struct Owner {
+    pub generation: u64,
+    /// Nothing if it has yet to be written, or is damaged.
+    pub claim: Option<Claim>,
+    touched: SystemTime,
+    is_copy: bool,
+}
+
+fn generations(owners: &Path) -> impl Iterator<Item = u64> {
+    fs::read_dir(owners).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+impl Owner {
+    pub fn of(dir: &JobDir) -> Option<Self> {
+        let owners = dir.path.join(OWNERS);
+        loop {
+            let generation = generations(&owners).max()?;
+            // Opening the file makes a network file system fetch its times afresh.
+            let file = match File::open(owners.join(generation.to_string())) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                opened => opened.ok()?,
+            };
+            let (touched, claim) = (
+                file.metadata().ok()?.modified().ok()?,
+                serde_json::from_reader::<_, Claim>(std::io::BufReader::new(file)).ok(),
+            );
+            let is_copy =
+                claim.as_ref().is_some_and(|claim| dir.path.metadata().is_ok_and(|own| own.ino() != claim.directory));
+            return Some(Self { generation, claim, touched, is_copy });
+        }
+    }
+
+    fn age(&self) -> Duration {
+        self.touched.elapsed().unwrap_or_default()
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.claim.as_ref().is_some_and(|claim| claim.system == system())
+    }
+
+    pub fn lives(&self) -> bool {
+        match &self.claim {
+            None => self.age() < GRACE,
+            Some(claim) if claim.released || self.is_copy => false,
+            Some(claim) if self.is_local() => claim.supervisor.lives(),
+            // This host has booted since.
+            Some(claim)
+                if claim.host == host()
+                    && !claim.system.starts_with(&proc::boot_id())
+                    && self.age() > 3 * HEARTBEAT =>
+            {
+                false
+            }
+            Some(_) => self.age() < LEASE,
+        }
+    }
+
+    /// Whether its keeper is still ending the job.
+    fn is_dying(&self) -> bool {
+        self.is_local()
+            && !self.is_copy
+            && self.claim.as_ref().is_some_and(|claim| !claim.released && claim.keeper.is_some_and(Task::lives))
+    }
+
+    fn died(&self) -> Option<SystemTime> {
+        let claim = self.claim.as_ref().filter(|_| !self.is_copy)?;
+        if claim.top.is_some() {
+            Some(self.touched + if claim.released { Duration::ZERO } else { 2 * HEARTBEAT })
+        } else {
+            claim.died
+        }
+    }
+}
+
+/// This process's hold on a directory, which ends when it is dropped.
+pub struct Lease {
+    owners: PathBuf,
+    pub generation: u64,
+    file: File,
+    claim: Mutex<Claim>,
+}
+
+impl Lease {
+    pub fn take(dir: &JobDir, control: Option<u64>) -> Result<Self> {
+        let (owners, began) = (dir.path.join(OWNERS), Instant::now());
+        private::create_dir(&owners)?;
+        private::check(&owners, dir.trust)?;
+        loop {
+            let earlier = Owner::of(dir);
+            if let Some(owner) = earlier.as_ref().filter(|owner| owner.lives() || owner.is_dying()) {
+                match &owner.claim {
+                    Some(claim) if began.elapsed() > if owner.lives() { GRACE } else { KEEPER_GRACE } => {
+                        let lapse =
+                            if owner.is_local() { "" } else { "; if that host has died, try again in a minute" };
+                        bail!(
+                            "{} is in use by pid {} on {}{lapse}",
+                            dir.name.display(),
+                            claim.supervisor.0,
+                            claim.host
+                        );
+                    }
+                    _ => std::thread::sleep(Duration::from_millis(5)),
+                }
+                continue;
+            }
+            let generation = earlier.as_ref().map_or(1, |owner| owner.generation + 1);
+            let file = match File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(owners.join(generation.to_string()))
+            {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists && began.elapsed() < KEEPER_GRACE => continue,
+                created => created.with_context(|| format!("cannot write in {}", dir.name.display()))?,
+            };
+            let (supervisor, died) =
+                (Task::of(Pid::this()).context("/proc is not mounted")?, earlier.and_then(|owner| owner.died()));
+            let claim = Claim {
+                host: host(),
+                system: system(),
+                directory: dir.path.metadata()?.ino(),
+                supervisor,
+                keeper: None,
+                top: None,
+                control,
+                died,
+                released: false,
+            };
+            let lease = Self { owners: owners.clone(), generation, file, claim: Mutex::new(claim) };
+            lease.update(|_| ()).with_context(|| format!("cannot write in {}", dir.name.display()))?;
+            // A slow claimant can create a number that a later owner has already cleared away.
+            if !lease.is_superseded() {
+                generations(&owners)
+                    .filter(|older| *older < generation)
+                    .for_each(|older| _ = fs::remove_file(owners.join(older.to_string())));
+                return Ok(lease);
+            }
+        }
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Claim)) -> Result<()> {
+        let mut claim = ckpt_core::capture::lock(&self.claim);
+        change(&mut claim);
+        self.file.write_all_at(format!("{:CLAIM_BYTES$}", serde_json::to_string(&*claim)?).as_bytes(), 0)?;
+        // Closing any descriptor of a file makes a network file system send what is written.
+        Ok(self.file.try_clone().map(drop)?)
+    }
+
+    /// A time by which the last job to run here had certainly stopped.
+    pub fn died(&self) -> Option<SystemTime> {
+        ckpt_core::capture::lock(&self.claim).died
+    }
+
+    /// From now on a change to the job's files may be this owner's.
+    pub fn touching_files(&self) -> Result<()> {
+        self.update(|claim| claim.died = None)
+    }
+
+    pub fn running(&self, keeper: Pid, top: Pid) -> Result<()> {
+        self.update(|claim| (claim.keeper, claim.top) = (Task::of(keeper), Some(top.as_raw())))
+    }
+
+    pub fn renew(&self) {
+        let now = nix::sys::time::TimeSpec::UTIME_NOW;
+        _ = nix::sys::stat::futimens(&self.file, &now, &now);
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        generations(&self.owners).any(|other| other > self.generation)
+    }
+
+    pub fn release(&self) {
+        _ = self.update(|claim| claim.released = true);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.release();
+    }
+}

@@ -1,0 +1,121 @@
+//! What is remembered of a job from one attempt to the next.
+
+use super::Identity;
+use crate::arguments::Options;
+use anyhow::Result;
+use ckpt_core::types::{BytePath, PathMap};
+use ckpt_policy::Interval;
+use minicbor::{Decode, Encode};
+
+const DEFAULT_KEEP: u32 = 2;
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Record {
+    #[n(0)]
+    pub identity: Identity,
+    #[n(1)]
+    pub interval: Interval,
+    #[n(2)]
+    pub keep: u32,
+    /// Whether all checkpoints or none go when the job ends well. Otherwise those asked for by hand stay.
+    #[n(3)]
+    pub clean: Option<bool>,
+    #[n(4)]
+    pub attempts: u32,
+    /// Nothing while an attempt runs, or if it died.
+    #[n(5)]
+    pub ending: Option<Ending>,
+    /// The journal segment that this attempt began with. Checkpoints are ordered by the segments that they begin.
+    #[n(6)]
+    pub segment: u64,
+    #[n(7)]
+    pub restarts: Vec<Restart>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+pub enum Ending {
+    /// Checkpointed and stopped on request.
+    #[n(0)]
+    Stopped,
+    #[n(1)]
+    Exited(#[n(0)] u8),
+    #[n(2)]
+    Killed(#[n(0)] u8),
+}
+
+/// A restart that changed what the checkpoints before it mean.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Restart {
+    /// The segment of the checkpoint that it used, and the one that it began. Those between were left behind.
+    #[n(0)]
+    pub segments: [u64; 2],
+    /// The first segment whose changes to files it undid. Checkpoints after that one need those changes.
+    #[n(1)]
+    pub undid: Option<u64>,
+    #[n(2)]
+    pub moved: Vec<(BytePath, BytePath)>,
+}
+
+impl Ending {
+    pub fn exit_status(self) -> u8 {
+        match self {
+            Self::Stopped => crate::STOPPED,
+            Self::Exited(status) => status,
+            Self::Killed(signal) => 128 + signal,
+        }
+    }
+}
+
+impl Record {
+    pub fn new(identity: Identity) -> Self {
+        Self {
+            identity,
+            interval: Interval::default(),
+            keep: DEFAULT_KEEP,
+            clean: None,
+            attempts: 0,
+            ending: None,
+            segment: 0,
+            restarts: Vec::new(),
+        }
+    }
+
+    /// What is given now beats what was recorded.
+    pub fn begin_attempt(&mut self, options: &Options) -> Result<()> {
+        self.interval = options.interval.unwrap_or(self.interval);
+        self.keep = options.keep.map_or(self.keep, u32::from);
+        self.clean = options.clean()?.or(self.clean);
+        (self.attempts, self.ending) = (self.attempts + 1, None);
+        Ok(())
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.ending == Some(Ending::Exited(0))
+    }
+
+    /// Whether the job has since been restarted from an older checkpoint than this one.
+    pub fn is_left_behind(&self, segment: u64) -> bool {
+        self.restarts.iter().any(|restart| restart.segments[0] < segment && segment < restart.segments[1])
+    }
+
+    /// Whether such a restart has undone changes to files that this checkpoint builds on.
+    pub fn is_undone(&self, segment: u64) -> bool {
+        self.restarts
+            .iter()
+            .any(|restart| restart.undid.is_some_and(|undid| undid < segment && segment < restart.segments[1]))
+    }
+
+    /// Where the paths of a segment, and of the checkpoint that began it, are now.
+    pub fn map(&self, segment: u64) -> PathMap {
+        let later =
+            self.restarts.iter().filter(|restart| segment < restart.segments[1]).flat_map(|restart| &restart.moved);
+        PathMap(later.map(|(old, new)| (old.0.clone(), new.0.clone())).collect())
+    }
+
+    pub fn add_restart(&mut self, segments: [u64; 2], undid: Option<u64>, moved: &PathMap, oldest_segment: u64) {
+        self.restarts.retain(|restart| restart.segments[1] > oldest_segment);
+        let moved = moved.0.iter().map(|(old, new)| (old.into(), new.into())).collect();
+        self.restarts.push(Restart { segments, undid, moved });
+        self.segment = segments[1];
+    }
+}

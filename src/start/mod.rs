@@ -1,0 +1,159 @@
+//! Decides whether a job starts, continues or is left alone, and hands it to the supervisor.
+
+mod resume;
+
+use crate::arguments::{Earlier, Options, Restart, Run};
+use crate::job::owner::Lease;
+use crate::job::{Identity, JobDir, Record};
+use crate::output::{self, detail, event};
+use crate::supervisor::{self, Sockets, Supervised};
+use anyhow::{Context, Result, bail, ensure};
+use ckpt_core::agent::Preload;
+use ckpt_core::contents::{Loader, Meter};
+use ckpt_core::descriptors::Inherited;
+use ckpt_core::files::{Aside, put_back_outputs};
+use ckpt_core::image::Image;
+use ckpt_core::types::PathMap;
+use ckpt_core::witness::Witness;
+use ckpt_restart::Birthright;
+use resume::Resume;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+/// What they start has its own mounts and namespaces, which a restart could not make again.
+const CONTAINER_RUNTIMES: [&str; 9] =
+    ["apptainer", "singularity", "docker", "podman", "podman-hpc", "ch-run", "shifter", "enroot", "sarus"];
+
+/// A directory that this process owns, and all that a job in it needs before it runs.
+struct Attempt {
+    dir: JobDir,
+    lease: Lease,
+    sockets: Sockets,
+    birthright: Birthright,
+}
+
+impl Attempt {
+    fn begin(dir: JobDir, options: &Options) -> Result<Self> {
+        output::set_verbose(options.verbose()?);
+        let (birthright, sockets) = (Birthright::set_aside()?, Sockets::new()?);
+        supervisor::hold_signals()?;
+        Ok(Self { lease: Lease::take(&dir, Some(sockets.control.token))?, dir, sockets, birthright })
+    }
+
+    fn witness(&self, record: &Record) -> Witness {
+        Witness::new(&record.identity.directory, &self.dir.path, self.dir.journal())
+    }
+
+    fn preload(&self, record: &Record) -> Result<Preload> {
+        Preload::new(self.sockets.notices.token, &record.identity.directory)
+    }
+
+    fn launch(self, command: &[OsString], identity: Identity, options: &Options) -> Result<u8> {
+        let mut record = Record::new(identity);
+        record.begin_attempt(options)?;
+        // A misspelt command must not cost the earlier run its checkpoints.
+        if record.identity.program().is_some() {
+            let earlier = self.dir.store.ids()?;
+            self.dir.remove(&earlier)?;
+            if !earlier.is_empty() {
+                event(format_args!("starting over; gave up the {} checkpoints of the earlier run", earlier.len()));
+            }
+            self.dir.write_record(&record)?;
+        }
+        let mut witness = self.witness(&record);
+        record.identity.named_files().for_each(|file| witness.reading(&file, false));
+        self.lease.touching_files()?;
+        let (job, keeper) = ckpt_restart::launch(
+            command,
+            &self.birthright,
+            Inherited::all()?,
+            self.preload(&record)?,
+            &self.sockets.notices,
+        )?;
+        detail(format_args!("started pid {}; its checkpoints go to {}", job.top, self.dir.name.display()));
+        self.supervise(record, Supervised { job, keeper, witness })
+    }
+
+    fn supervise(self, record: Record, supervised: Supervised) -> Result<u8> {
+        supervisor::supervise(self.dir, self.lease, self.sockets, record, supervised)
+    }
+
+    /// Leaves a finished job's files as it left them, though the shell may have just truncated its output.
+    fn skip(&self, record: &Record) -> Result<u8> {
+        let store = self.dir.outputs()?;
+        let id = store.ids()?.pop().context(
+            "the job has finished, but what it read and wrote was not recorded; use --fresh to run it again",
+        )?;
+        let reader = store.reader(id)?;
+        let (image, mut aside) = (Image::decode(reader.body())?, Aside::new(self.dir.kept(record.attempts)));
+        let loader = Loader { contents: &image.contents, reader: &reader, meter: &Meter::default() };
+        refuse_changes(
+            &put_back_outputs(&image.files, loader, &Inherited::all()?, &mut aside)?,
+            "--fresh runs the job again",
+        )?;
+        aside.note().map(output::alert);
+        event(format_args!("the job in {} has finished; --fresh runs it again", self.dir.name.display()));
+        Ok(0)
+    }
+}
+
+fn listed(files: &[PathBuf]) -> String {
+    let names = files.iter().take(5).map(|file| file.display().to_string()).collect::<Vec<_>>().join(", ");
+    if files.len() > 5 { format!("{names} and {} more", files.len() - 5) } else { names }
+}
+
+fn refuse_changes(files: &[PathBuf], remedy: &str) -> Result<()> {
+    ensure!(files.is_empty(), "{} changed since the job used it; {remedy}", listed(files));
+    Ok(())
+}
+
+/// `ckpt-run`. Gives the exit status.
+pub fn run(run: Run) -> Result<u8> {
+    let program = Path::new(&run.command[0]).file_name().unwrap_or_default().to_string_lossy();
+    ensure!(
+        !CONTAINER_RUNTIMES.contains(&&*program),
+        "a container cannot be saved from outside; put ckpt-run inside it: {program} ... ckpt-run -- COMMAND"
+    );
+    let (identity, wish) = (Identity::here(&run.command)?, run.earlier()?);
+    let name = run.dir.clone().unwrap_or_else(|| JobDir::default_for(&identity));
+    let attempt = Attempt::begin(JobDir::create(&name, run.options.trust.get()?)?, &run.options)?;
+    let (name, has_checkpoints) = (name.display(), !attempt.dir.store.ids()?.is_empty());
+    let earlier = match attempt.dir.record() {
+        _ if wish == Earlier::GiveUp => None,
+        Ok(None) if has_checkpoints => bail!("the checkpoints in {name} are damaged; --fresh gives them up"),
+        record => record?,
+    };
+    let Some(earlier) =
+        earlier.filter(|earlier| if earlier.has_finished() { wish == Earlier::Resume } else { has_checkpoints })
+    else {
+        return attempt.launch(&run.command, identity, &run.options);
+    };
+    ensure!(
+        wish == Earlier::Resume,
+        "{name} holds checkpoints of an earlier run; add --resume to continue it, or --fresh to start over"
+    );
+    if let Some(how) = identity.difference(&earlier.identity) {
+        bail!("{name} belongs to another job: {how}; use another --dir, or --fresh to give that job up");
+    }
+    if earlier.has_finished() {
+        return attempt.skip(&earlier);
+    }
+    Resume { from: None, moved: PathMap::default(), refuses_changes: true }.go(attempt, earlier, &run.options)
+}
+
+/// `ckpt restart`. Gives the exit status.
+pub fn restart(restart: Restart) -> Result<u8> {
+    let attempt =
+        Attempt::begin(JobDir::open(restart.dir.as_deref(), restart.options.trust.get()?)?, &restart.options)?;
+    let name = attempt.dir.name.display();
+    let record = attempt.dir.record()?.with_context(|| format!("{name} holds no intact checkpoint"))?;
+    ensure!(
+        !record.has_finished() || restart.from.is_some(),
+        "the job in {name} has finished; to run it again from a checkpoint, name one with --from"
+    );
+    Resume { from: restart.from, moved: PathMap(restart.map), refuses_changes: false }.go(
+        attempt,
+        record,
+        &restart.options,
+    )
+}

@@ -1,0 +1,148 @@
+//! Picks the checkpoint that a job continues from, falling back past damaged ones.
+
+use super::{Attempt, listed, refuse_changes};
+use crate::arguments::Options;
+use crate::job::Record;
+use crate::output::{Progress, alert, event};
+use crate::supervisor::Supervised;
+use anyhow::{Context, Result, anyhow, ensure};
+use ckpt_core::descriptors::Inherited;
+use ckpt_core::files::Aside;
+use ckpt_core::image::Image;
+use ckpt_core::journal::{self, History};
+use ckpt_core::types::PathMap;
+use ckpt_restart::{Observer, Setting, Source, end_descendants, is_damage};
+use ckpt_storage::CheckpointId;
+use std::path::PathBuf;
+use std::time::Instant;
+
+pub struct Resume {
+    pub from: Option<CheckpointId>,
+    pub moved: PathMap,
+    /// Whether an input that has been changed makes this another job.
+    pub refuses_changes: bool,
+}
+
+struct Watcher<'a> {
+    attempt: &'a Attempt,
+    refuses_changes: bool,
+    changed: Vec<PathBuf>,
+    /// The record as it is to be once files are touched.
+    record: &'a Record,
+    has_committed: &'a mut bool,
+    progress: Progress,
+}
+
+impl Observer for Watcher<'_> {
+    fn changed(&mut self, files: &[PathBuf]) -> Result<()> {
+        self.changed = files.to_vec();
+        refuse_changes(
+            if self.refuses_changes { files } else { &[] },
+            "--fresh starts over, and `ckpt restart` continues regardless",
+        )
+    }
+
+    fn progress(&mut self, done: u64, total: u64) {
+        self.progress.update(done, total);
+    }
+
+    fn committing(&mut self) -> Result<()> {
+        *self.has_committed = true;
+        self.attempt.dir.write_record(self.record).and_then(|()| self.attempt.lease.touching_files())
+    }
+}
+
+impl Resume {
+    pub fn go(self, attempt: Attempt, mut record: Record, options: &Options) -> Result<u8> {
+        let (dir, began) = (&attempt.dir, Instant::now());
+        let (ids, name) = (dir.store.ids()?, dir.name.display());
+        ensure!(!ids.is_empty(), "{name} holds no checkpoint");
+        ensure!(
+            self.from.is_none_or(|from| ids.contains(&from)),
+            "{name} holds no such checkpoint; `ckpt list` shows those that it does"
+        );
+        record.begin_attempt(options)?;
+        record.identity.relocate(&self.moved);
+        let is_current =
+            |id: &CheckpointId| !dir.summary(*id).is_ok_and(|summary| record.is_left_behind(summary.segment));
+        let candidates =
+            ids.iter().rev().copied().filter(|id| self.from.map_or_else(|| is_current(id), |from| from == *id));
+        // Messages wait until the job's files are back, since standard error may be one of them.
+        let (mut notes, mut outcome) =
+            (Vec::new(), Err(anyhow!("{name} holds no intact checkpoint that the job can continue from")));
+        for id in candidates {
+            let mut has_committed = false;
+            match self.attempt_from(id, &ids, &attempt, record.clone(), &mut notes, &mut has_committed) {
+                Ok(restarted) => outcome = Ok((id, restarted)),
+                Err(error) => {
+                    end_descendants();
+                    if is_damage(&error) && !has_committed && self.from.is_none() {
+                        notes.push(format!("checkpoint {id} is damaged, so an older one is tried: {error:#}"));
+                        continue;
+                    }
+                    outcome = Err(error).with_context(|| format!("cannot restart from checkpoint {id}"));
+                }
+            }
+            break;
+        }
+        notes.into_iter().for_each(alert);
+        let (id, (record, supervised)) = outcome?;
+        event(format_args!("resumed from checkpoint {id} in {:.2} s", began.elapsed().as_secs_f64()));
+        attempt.supervise(record, supervised)
+    }
+
+    fn attempt_from(
+        &self,
+        id: CheckpointId,
+        ids: &[CheckpointId],
+        attempt: &Attempt,
+        mut record: Record,
+        notes: &mut Vec<String>,
+        has_committed: &mut bool,
+    ) -> Result<(Record, Supervised)> {
+        let dir = &attempt.dir;
+        let reader = dir.store.reader(id)?;
+        let image = Image::decode(reader.body())?;
+        ensure!(
+            !record.is_undone(image.segment),
+            "a restart from an older checkpoint has undone changes to files that this one builds on"
+        );
+        let map = |segment| PathMap([record.map(segment).0, self.moved.0.clone()].concat());
+        let history = History::read(&dir.journal(), image.segment, map, dir.trust, attempt.lease.died())?;
+        let map = map(image.segment);
+
+        let mut segments = ids.iter().filter_map(|id| dir.summary(*id).ok()).map(|summary| summary.segment);
+        let (oldest, newest) = (segments.next().unwrap_or(0), segments.next_back().unwrap_or(0));
+        let segment = [newest, image.segment, record.segment, journal::newest_segment(&dir.journal())]
+            .into_iter()
+            .max()
+            .unwrap_or(0)
+            + 1;
+        record.add_restart([image.segment, segment], history.first_change(), &self.moved, oldest);
+
+        let mut witness = attempt.witness(&record);
+        let source = Source { image: &image, reader: &reader, history, map, died: attempt.lease.died() };
+        let (inherited, preload, aside) =
+            (Inherited::all()?, attempt.preload(&record)?, Aside::new(dir.kept(record.attempts)));
+        let setting =
+            Setting { inherited, preload, notices: &attempt.sockets.notices, witness: &mut witness, aside, notes };
+        let progress = Progress::new("restoring");
+        let mut watcher = Watcher {
+            attempt,
+            refuses_changes: self.refuses_changes,
+            changed: Vec::new(),
+            record: &record,
+            has_committed,
+            progress,
+        };
+        let (job, keeper) = ckpt_restart::restart(source, setting, &mut watcher)?;
+        let changed = std::mem::take(&mut watcher.changed);
+        drop(watcher);
+        notes.extend(
+            (!changed.is_empty())
+                .then(|| format!("{} changed since the job used it; continuing regardless", listed(&changed))),
+        );
+        witness.journal.begin(segment);
+        Ok((record, Supervised { job, keeper, witness }))
+    }
+}

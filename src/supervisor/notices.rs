@@ -1,0 +1,59 @@
+//! Answers the notices that the job's agents send. The job waits for each, so this thread does nothing else.
+
+use super::Shared;
+use crate::output::alert;
+use ckpt_abi::notice::{Notice, TERMINATE};
+use ckpt_core::capture::lock;
+use ckpt_core::sys::{self, Listener, Peer};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use zerocopy::FromBytes;
+
+/// How long a process's `SIGTERM` is held back, in case the supervisor is about to be sent one too.
+const HOLD: Duration = Duration::from_millis(300);
+const HOLD_POLL: u16 = 20;
+
+pub fn serve(listener: &Listener, shared: &Shared) {
+    // Connections whose notices have yet to come, and threads that wait with a `SIGTERM`.
+    let (mut connected, mut held): (Vec<(OwnedFd, Peer)>, Vec<(OwnedFd, Instant)>) = Default::default();
+    let (mut message, mut closes) = (vec![0; size_of::<Notice>() + 2 * libc::PATH_MAX as usize], None::<OwnedFd>);
+    loop {
+        let sources = [listener.as_fd()]
+            .into_iter()
+            .chain(closes.as_ref().map(AsFd::as_fd))
+            .chain(connected.iter().map(|(socket, _)| socket.as_fd()));
+        let mut sources: Vec<PollFd> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        _ = poll(&mut sources, if held.is_empty() { PollTimeout::NONE } else { HOLD_POLL.into() });
+        let (has_caller, has_closes) =
+            (sources[0].any() == Some(true), closes.is_some() && sources[1].any() == Some(true));
+        if has_closes {
+            _ = lock(&shared.witness).journal.catch_up().inspect_err(|error| alert(format_args!("{error:#}")));
+        }
+        connected.extend(has_caller.then(|| listener.accept_waiting()).flatten());
+        for (socket, peer) in std::mem::take(&mut connected) {
+            let length = match sys::receive(&socket, &mut message, libc::MSG_DONTWAIT) {
+                Err(nix::Error::EAGAIN) => {
+                    connected.push((socket, peer));
+                    continue;
+                }
+                received => received.map_or(0, |(length, _)| length),
+            };
+            match Notice::read_from_prefix(&message[..length]).ok().filter(|_| peer.trusted) {
+                Some((notice, _)) if notice.kind == TERMINATE => {
+                    held.extend((!shared.job.has_inner(notice.detail)).then(|| (socket, Instant::now())));
+                    continue;
+                }
+                Some((notice, paths)) => {
+                    let mut witness = lock(&shared.witness);
+                    _ = witness.hear(peer.pid, notice, paths).inspect_err(|error| alert(format_args!("{error:#}")));
+                    closes = closes.or_else(|| witness.journal.events()?.try_clone_to_owned().ok());
+                }
+                None => {}
+            }
+            _ = sys::send(&socket, &[0], &[], libc::MSG_DONTWAIT);
+        }
+        held.retain(|(_, since)| since.elapsed() < HOLD || shared.terminating.load(Relaxed));
+    }
+}

@@ -1,0 +1,38 @@
+/* Listeners under a path and an abstract name each have an accepted connection and one that waits to be accepted. */
+#include "stages.h"
+#include <sys/un.h>
+
+static int dial(const struct sockaddr_un *address) {
+    int fd = OK(socket(AF_UNIX, SOCK_STREAM, 0));
+    OK(connect(fd, address, sizeof *address));
+    put(fd, format("%d", stage));
+    return fd;
+}
+
+int main(void) {
+    struct sockaddr_un addresses[] = {{AF_UNIX, "listener"}, {AF_UNIX, ""}}, mailbox = {AF_UNIX, "mailbox"};
+    strcpy(addresses[1].sun_path + 1, shared_name());
+    int listeners[2], clients[2], servers[2];
+    for (int i = 0; i < COUNT(addresses); i++) {
+        listeners[i] = OK(socket(AF_UNIX, SOCK_STREAM, 0));
+        OK(bind(listeners[i], &addresses[i], sizeof *addresses));
+        OK(listen(listeners[i], 4));
+        clients[i] = dial(&addresses[i]);
+        servers[i] = OK(accept(listeners[i], NULL, NULL));
+        dial(&addresses[i]);
+    }
+    int receiver = OK(socket(AF_UNIX, SOCK_DGRAM, 0)), sender = OK(socket(AF_UNIX, SOCK_DGRAM, 0));
+    OK(bind(receiver, &mailbox, sizeof mailbox));
+    OK(sendto(sender, "letter", 6, 0, &mailbox, sizeof mailbox));
+    while (next_stage()) {
+        for (int i = 0; i < COUNT(addresses); i++) {
+            CHECK(reads_exactly(servers[i], format("%d", stage - 1)));
+            put(clients[i], format("%d", stage));
+            CHECK(reads_exactly(OK(accept(listeners[i], NULL, NULL)), format("%d", stage - 1)));
+            dial(&addresses[i]);
+        }
+        CHECK(reads_exactly(receiver, "letter") && !readable(receiver));
+        OK(sendto(sender, "letter", 6, 0, &mailbox, sizeof mailbox));
+    }
+    return passed();
+}

@@ -1,0 +1,27 @@
+//! Trees of processes.
+
+use crate::harness::{Sandbox, checkpoint_storms, programs, two_crashes};
+
+programs! {
+    two_crashes:
+    child_with_an_empty_environment_is_kept,
+    cpu_clocks_never_run_backwards,
+    forked_children_keep_their_own_memory,
+    groups_and_sessions_are_kept,
+    orphans_stay_in_the_job,
+    pidfd_still_names_its_process,
+    stopped_child_stays_stopped,
+    zombies_can_still_be_waited_for,
+}
+
+programs! {
+    checkpoint_storms:
+    children_come_and_go,
+}
+
+#[test]
+fn static_program_is_kept() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("test-programs/processes/static_program_is_kept.c", "-static");
+    two_crashes(&sandbox);
+}
