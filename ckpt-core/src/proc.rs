@@ -19,7 +19,7 @@ pub fn path(task: Pid, name: &str) -> PathBuf {
 }
 
 /// A path that opens the same file as one of our own descriptors.
-pub fn own(fd: impl AsFd) -> PathBuf {
+pub fn own(fd: &impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 

@@ -213,7 +213,7 @@ fn resolve(process: Pid, directory: i32, path: &Path, follow: bool) -> Option<Pa
     let mut path: PathBuf = proc::path(task, start).components().chain(path.components()).collect();
     let real = |path: &Path| {
         fs::read_link(proc::own(
-            nix::fcntl::open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty()).ok()?,
+            &nix::fcntl::open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty()).ok()?,
         ))
         .ok()
     };

@@ -47,13 +47,8 @@ impl Barrier {
         pipe().map(|(reader, writer)| Self(reader, Some(writer)))
     }
 
-    /// Does not hold this process, nor make the others wait for it.
-    pub fn leave(&mut self) {
-        self.1 = None;
-    }
-
     pub fn wait(&mut self) {
-        self.leave();
+        self.1 = None;
         _ = nix::unistd::read(&self.0, &mut [0]);
     }
 }

@@ -50,6 +50,8 @@ struct Nursery<'a> {
     /// All have been born; those that lead no group have joined theirs; all have.
     barriers: [Barrier; 3],
     failures: OwnedFd,
+    /// Closed when this process and all its descendants have been born.
+    parent_waits: Option<OwnedFd>,
 }
 
 pub fn spawn(
@@ -78,6 +80,7 @@ pub fn spawn(
         chooses_ids: true,
         barriers,
         failures,
+        parent_waits: None,
     };
 
     // Only a fork takes this, so the supervisor still has it if namespaces turn out to be denied.
@@ -186,20 +189,22 @@ impl Nursery<'_> {
                 setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
             }
             for child in children {
-                let mut born = Barrier::new()?;
                 if self.chooses_ids {
                     next_id(self.family.members[*child].id.0)?;
                 }
+                let (news, reporter) = pipe()?;
+                let mut reporter = Some(reporter);
                 fork(|| {
-                    let Err(error) = self.bear(*child).and_then(|()| {
-                        born.leave();
-                        self.grow(*child)
-                    });
+                    // This closes the child's copy of the pipe that its grandparent waits on.
+                    self.parent_waits = reporter.take();
+                    let Err(error) = self.bear(*child).and_then(|()| self.grow(*child));
                     self.fail(&error)
                 })?;
-                born.wait();
+                drop(reporter);
+                _ = nix::unistd::read(news, &mut [0]);
             }
         }
+        self.parent_waits = None;
         Ok(())
     }
 

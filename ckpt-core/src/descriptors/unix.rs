@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use libc::*;
 use minicbor::{Decode, Encode};
 use nix::errno::Errno;
-use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
+use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, SockaddrLike, UnixAddr};
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs;
@@ -88,6 +88,7 @@ pub struct Message {
 }
 
 fn name_bytes(address: Option<UnixAddr>) -> Bytes {
+    let address = address.filter(|address| address.len() as usize > size_of::<sa_family_t>());
     let path = address.as_ref().and_then(UnixAddr::path).map(|path| path.as_os_str().as_bytes().to_vec());
     path.or_else(|| Some([b"\0", address?.as_abstract()?].concat())).unwrap_or_default().into()
 }
