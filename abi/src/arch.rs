@@ -47,21 +47,25 @@ pub fn call_site(code: &[u8]) -> Option<(usize, u32)> {
 fn plain_move(code: &[u8]) -> Option<usize> {
     let rex = code.first().copied().filter(|byte| byte & 0xf0 == 0x40);
     let (prefix, rex) = (usize::from(rex.is_some()), rex.unwrap_or(0));
-    let opcode = *code.get(prefix)?;
-    if opcode & 0xf8 == 0xb8 {
-        return (rex & 8 == 0 && (opcode != 0xb8 || rex & 1 != 0)).then_some(prefix + 5);
-    }
-    let modrm = *code.get(prefix + 1)?;
+    let (opcode, operands) = match *code.get(prefix..)? {
+        [opcode @ 0xb8..=0xbf, ..] => return (rex & 8 == 0 && (opcode != 0xb8 || rex & 1 != 0)).then_some(prefix + 5),
+        // A conditional move has the operands of a plain one.
+        [0x0f, 0x40..=0x4f, ..] => (0x8b, prefix + 2),
+        [opcode, ..] => (opcode, prefix + 1),
+        [] => return None,
+    };
+    let modrm = *code.get(operands)?;
     let (mode, register, base) = (modrm >> 6, (modrm >> 3 & 7) | (rex & 4) << 1, modrm & 7);
     let writes_rax = match opcode {
         0x89 | 0x31 => mode == 3 && base == 0 && rex & 1 == 0,
         0x8b | 0x8d | 0x63 => register == 0,
+        0x39 | 0x3b | 0x85 => false,
         _ => return None,
     };
-    let indexed = mode != 3 && base == 4;
-    let absolute = mode == 0 && (base == 5 || indexed && code.get(prefix + 2)? & 7 == 5);
-    let displacement = [0, 1, 4, 0][usize::from(mode)];
-    (!writes_rax && !absolute).then_some(prefix + 2 + usize::from(indexed) + displacement)
+    let (indexed, relative) = (mode != 3 && base == 4, mode == 0 && base == 5);
+    let has_no_base = mode == 0 && indexed && code.get(operands + 1)? & 7 == 5;
+    let displacement = if has_no_base { 4 } else { [0, 1, 4, 0][usize::from(mode)] };
+    (!writes_rax && !relative).then_some(operands + 1 + usize::from(indexed) + displacement)
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Parking. The first thread to arrive serves the supervisor's scripts; the others wait for their share of them.
 
-use crate::sys::{Socket, gettid, insist, part, sys};
+use crate::sys::{Socket, beyond_limit, gettid, insist, part, sys};
 use crate::{BUFFER, STATE, arch, hooks};
 use ckpt_abi::Seat;
 use ckpt_abi::script::{ACTIVATE, BUFFER_BYTES, Call, JUMP, MOVE_SOCKET, SPAWN, failed};
@@ -119,6 +119,7 @@ fn operate(call: &Call, socket: &mut Socket, token: u64) -> i64 {
                 moved
             }
             ACTIVATE => hooks::after_restart(),
+            number if number == libc::SYS_open as u64 => beyond_limit(|| arch::syscall(number, &call.args)),
             number => arch::syscall(number, &call.args),
         }
     }

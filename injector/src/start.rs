@@ -23,6 +23,7 @@ unsafe extern "C" fn start(_: i32, _: *const u64, environment: *mut u64) {
         hooks::at_start();
         if map_aliases() {
             hooks::after_restart();
+            hooks::ids::adopt_thread();
         }
     }
     STATE.ready.store(1, Release);

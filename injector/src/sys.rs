@@ -67,6 +67,21 @@ pub fn gettid() -> i32 {
     unsafe { sys!(SYS_gettid) as i32 }
 }
 
+/// Makes a descriptor, even if the program has used up all that its soft limit allows.
+pub fn beyond_limit(make: impl Fn() -> i64) -> i64 {
+    let (mut made, mut limits) = (make(), [0u64; 2]);
+    // SAFETY: each pointer is to a soft and a hard limit.
+    unsafe {
+        if made == error(libc::EMFILE) && sys!(SYS_getrlimit, libc::RLIMIT_NOFILE, &raw mut limits) == 0 {
+            let raised = [limits[1]; 2];
+            sys!(SYS_setrlimit, libc::RLIMIT_NOFILE, &raw const raised);
+            made = make();
+            sys!(SYS_setrlimit, libc::RLIMIT_NOFILE, &raw const limits);
+        }
+    }
+    made
+}
+
 /// A connection to the supervisor.
 pub struct Socket(pub i64);
 
@@ -80,7 +95,7 @@ impl Socket {
         let mut length = size_of_val(&peer) as u32;
         // SAFETY: each pointer is to a local of the stated size.
         unsafe {
-            let fd = sys!(SYS_socket, libc::AF_UNIX, libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC);
+            let fd = beyond_limit(|| sys!(SYS_socket, libc::AF_UNIX, libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC));
             let socket = (fd >= 0).then(|| Self(fd))?;
             let trusted = insist(|| sys!(SYS_connect, fd, &raw const address, size_of_val(&address))) == 0
                 && sys!(SYS_getsockopt, fd, libc::SOL_SOCKET, libc::SO_PEERCRED, &raw mut peer, &raw mut length) == 0

@@ -249,7 +249,8 @@ impl Nursery<'_> {
 fn die(status: i32) -> ! {
     if libc::WIFSIGNALED(status) {
         let signal = libc::WTERMSIG(status);
-        _ = setrlimit(Resource::RLIMIT_CORE, 0, 0).and_then(|()| nix::sys::prctl::set_dumpable(false));
+        // This limit is too small for any core dump, and is the one that also keeps it from a helper program.
+        _ = setrlimit(Resource::RLIMIT_CORE, 1, 1);
         // SAFETY: the set is 8 bytes long, and no handler is installed.
         unsafe {
             libc::signal(signal, libc::SIG_DFL);

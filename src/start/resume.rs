@@ -5,7 +5,7 @@ use crate::arguments::Options;
 use crate::job::Record;
 use crate::output::{Progress, alert, event};
 use crate::supervisor::Supervised;
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ckpt_core::descriptors::Inherited;
 use ckpt_core::files::Aside;
 use ckpt_core::image::Image;
@@ -57,10 +57,9 @@ impl Resume {
         let (dir, began) = (&attempt.dir, Instant::now());
         let (ids, name) = (dir.store.ids()?, dir.name.display());
         ensure!(!ids.is_empty(), "{name} holds no checkpoint");
-        ensure!(
-            self.from.is_none_or(|from| ids.contains(&from)),
-            "{name} holds no such checkpoint; `ckpt list` shows those that it does"
-        );
+        if let Some(from) = self.from.filter(|from| !ids.contains(from)) {
+            bail!("{name} holds no checkpoint {from}; `ckpt list` shows those that it does");
+        }
         record.begin_attempt(options)?;
         record.identity.relocate(&self.moved);
         let is_current =

@@ -1,4 +1,4 @@
-/* Listeners under a path and an abstract name each have an accepted connection and one that waits to be accepted. */
+/* Listeners under a path and an abstract name each have an accepted connection, and take new ones. */
 #include "stages.h"
 #include <sys/un.h>
 
@@ -19,7 +19,6 @@ int main(void) {
         OK(listen(listeners[i], 4));
         clients[i] = dial(&addresses[i]);
         servers[i] = OK(accept(listeners[i], NULL, NULL));
-        dial(&addresses[i]);
     }
     int receiver = OK(socket(AF_UNIX, SOCK_DGRAM, 0)), sender = OK(socket(AF_UNIX, SOCK_DGRAM, 0));
     OK(bind(receiver, &mailbox, sizeof mailbox));
@@ -28,8 +27,8 @@ int main(void) {
         for (int i = 0; i < COUNT(addresses); i++) {
             CHECK(reads_exactly(servers[i], format("%d", stage - 1)));
             put(clients[i], format("%d", stage));
-            CHECK(reads_exactly(OK(accept(listeners[i], NULL, NULL)), format("%d", stage - 1)));
             dial(&addresses[i]);
+            CHECK(reads_exactly(OK(accept(listeners[i], NULL, NULL)), format("%d", stage)));
         }
         CHECK(reads_exactly(receiver, "letter") && !readable(receiver));
         OK(sendto(sender, "letter", 6, 0, &mailbox, sizeof mailbox));

@@ -1,12 +1,15 @@
 /* One child leads a group, one has joined that group, and one leads a session with a child of its own. */
 #include "stages.h"
 
-static pid_t leader;
+/* The group and session that the job is started in are not its own: after a restart they are the restart's. */
+static pid_t leader, outer_group, outer_session;
 
 static void keep_ids(void) {
     pid_t self = getpid(), parent = getppid(), group = getpgrp(), session = getsid(0);
-    while (next_step())
-        CHECK(getpid() == self && getppid() == parent && getpgrp() == group && getsid(0) == session);
+    while (next_step()) {
+        CHECK(getpid() == self && getppid() == parent);
+        CHECK((group == outer_group || getpgrp() == group) && (session == outer_session || getsid(0) == session));
+    }
 }
 
 static void join_group(void) {
@@ -27,6 +30,8 @@ static void lead_session(void) {
 }
 
 int main(void) {
+    outer_group = getpgrp();
+    outer_session = getsid(0);
     struct worker first = hire(join_group);
     leader = first.pid;
     struct worker workers[] = {first, hire(join_group), hire(lead_session), hire(keep_ids)};

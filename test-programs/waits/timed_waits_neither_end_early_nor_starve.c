@@ -29,7 +29,13 @@ static void in_sigtimedwait(void) { FAILS(sigtimedwait(&unsent, NULL, &span), EA
 static void in_futex(void) { FAILS(syscall(SYS_futex, &(int){0}, FUTEX_WAIT_PRIVATE, 0, &span), ETIMEDOUT); }
 static void in_read(void) { FAILS(read(quiet_socket, &(char){0}, 1), EAGAIN); }
 static void in_recv(void) { FAILS(recv(quiet_socket, &(char){0}, 1, 0), EAGAIN); }
-static void in_send(void) { FAILS(send(full_socket, "x", 1, 0), EAGAIN); }
+
+/* A restart packs the unread data more tightly, which makes some room. */
+static void in_send(void) {
+    while (send(full_socket, "x", 1, 0) == 1)
+        continue;
+    CHECK(errno == EAGAIN);
+}
 
 static void in_sleep_until(void) {
     CHECK(clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, DEADLINE(CLOCK_MONOTONIC), NULL) == 0);

@@ -4,9 +4,10 @@
 //! completions cannot be set, and the program has copies of them, so they are run up again with requests that do nothing.
 
 use super::Descriptors;
+use crate::arch::USER_END;
 use crate::call;
 use crate::freeze::Parked;
-use crate::proc::{Area, Fields};
+use crate::proc::{self, Area, Fields};
 use crate::remote::{Remote, linked};
 use crate::types::{Bytes, PAGE, Span, busy};
 use anyhow::{Context, Result, ensure};
@@ -96,14 +97,52 @@ impl Ring {
             (is_wide(rings, 320 + completions * 16 + places * 4), SETUP_CQE32),
         ];
         let flags = flags.iter().filter(|(set, _)| *set).fold(SETUP_CQSIZE, |flags, (_, flag)| flags | flag);
-        Ok(Self {
-            number,
-            close_on_exec: info.radix("flags", 8)? as i32 & O_CLOEXEC != 0,
-            entries,
-            flags,
-            completed,
-            mappings,
-        })
+        let close_on_exec = info.radix("flags", 8)? as i32 & O_CLOEXEC != 0;
+        let mut ring = Self { number, close_on_exec, entries, flags, completed, mappings };
+        ring.flags |= if ring.has_index_array(remote)? { 0 } else { SETUP_NO_SQARRAY };
+        Ok(ring)
+    }
+
+    fn rings(&self) -> Result<(Span, &Bytes)> {
+        let rings = self.mappings.iter().find(|(_, offset, _)| *offset == 0);
+        rings.map(|(span, _, bytes)| (*span, bytes)).context("it has no rings")
+    }
+
+    /// Nothing says whether requests are found through an array of indexes. If that looks unused, a request is
+    /// made to seem queued for a moment, to see which one the kernel lists.
+    fn has_index_array(&self, remote: &Remote) -> Result<bool> {
+        let (twin, parameters) = self.create(remote, self.flags & !SETUP_SQPOLL)?;
+        remote.one(call!(SYS_close, twin))?;
+        let ((rings, bytes), places, array) = (self.rings()?, self.entries[0], parameters[SQ_ARRAY]);
+        let Some(indexes) = bytes.get(array as usize..(array + 4 * places) as usize) else { return Ok(false) };
+        // A polling thread would act on the request.
+        if places == 1 || !ckpt_storage::is_zero(indexes) || self.flags & SETUP_SQPOLL != 0 {
+            return Ok(places == 1 || !ckpt_storage::is_zero(indexes));
+        }
+        let (tail, slot) = (
+            rings.start + u64::from(parameters[SQ_TAIL]),
+            rings.start + u64::from(array + 4 * (self.completed % places)),
+        );
+        let (own_tail, marker): (u32, _) = (remote.memory.get(tail)?, (self.completed + 1) % places);
+        let set =
+            |tail_value: u32, index: u32| remote.memory.put(tail, &tail_value).and(remote.memory.put(slot, &index));
+        let listing =
+            set(self.completed + 1, marker).and_then(|()| Fields::read(remote.pid, &format!("fdinfo/{}", self.number)));
+        set(own_tail, 0)?;
+        Ok(listing?.get(&marker.to_string()).is_some_and(|request| request.starts_with("opcode")))
+    }
+
+    /// The kernel picks a ring's address itself, so it is left no other.
+    fn map(&self, remote: &Remote, span: Span, offset: u64) -> Result<()> {
+        let taken = proc::areas(remote.pid, "maps")?.iter().map(|area| area.span).chain([span]).collect();
+        let gaps = Span { start: 1 << 16, end: USER_END }.without(taken);
+        let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+        remote.run(gaps.iter().map(|gap| call!(SYS_mmap, gap.start, gap.length(), PROT_NONE, flags, -1, 0)))?;
+        let start = remote
+            .one(call!(SYS_mmap, 0, span.length(), PROT_READ | PROT_WRITE, MAP_SHARED, self.number, offset))?
+            .result;
+        ensure!(start as u64 == span.start, "it cannot have its address again");
+        remote.run(gaps.iter().map(|gap| call!(SYS_munmap, gap.start, gap.length()))).map(drop)
     }
 
     fn create(&self, remote: &Remote, flags: u32) -> Result<(RawFd, Parameters)> {
@@ -115,31 +154,11 @@ impl Ring {
     }
 
     fn restore(&self, remote: &Remote) -> Result<()> {
-        let (rings, _, saved) = self.mappings.iter().find(|(_, offset, _)| *offset == 0).context("it has no rings")?;
-        let (mut fd, mut parameters) = self.create(remote, self.flags)?;
-        // Nothing tells whether it was made without an array of indexes, but such a ring has none filled in.
-        let array = saved.get(parameters[SQ_ARRAY] as usize..).unwrap_or_default();
-        let array_is_unused = ckpt_storage::is_zero(&array[..array.len().min(4 * self.entries[0] as usize)]);
-        if let Some(without) = (array_is_unused && self.entries[0] > 1)
-            .then(|| self.create(remote, self.flags | SETUP_NO_SQARRAY).ok())
-            .flatten()
-        {
-            remote.one(call!(SYS_close, fd))?;
-            (fd, parameters) = without;
-        }
+        let ((rings, _), (fd, parameters)) = (self.rings()?, self.create(remote, self.flags)?);
         if fd != self.number {
             remote.run([call!(SYS_dup3, fd, self.number, 0), call!(SYS_close, fd)])?;
         }
-        let maps = self.mappings.iter().map(|(span, offset, _)| {
-            // The kernel picks a ring's address itself.
-            let first = remote
-                .one(call!(SYS_mmap, 0, span.length(), PROT_READ | PROT_WRITE, MAP_SHARED, self.number, *offset))?
-                .result;
-            let moved =
-                call!(SYS_mremap, first, span.length(), span.length(), MREMAP_MAYMOVE | MREMAP_FIXED, span.start);
-            remote.run((first as u64 != span.start).then_some(moved))
-        });
-        maps.collect::<Result<Vec<_>>>()?;
+        self.mappings.iter().try_for_each(|(span, offset, _)| self.map(remote, *span, *offset))?;
         let word = |index: usize| rings.start + u64::from(parameters[index]);
         let mut done = 0;
         while done < self.completed {

@@ -86,17 +86,15 @@ impl Resource for Opened {
             }
             Target::Path(path) => {
                 let path = restore.map.apply(path);
-                open_own(&path, flags).with_context(|| format!("cannot open {}", path.display()))?
+                restore.files.open_inside(&path, flags).with_context(|| format!("cannot open {}", path.display()))?
             }
-            Target::Kernel(path) => {
-                // The job's `/proc` is not ours if it has a namespace.
-                let root = crate::proc::path(restore.remote(restore.image.surroundings.top)?.pid, "root");
-                let inside = with_ids(path, |known| restore.inner(TaskId(known)));
-                open_own(&root.join(inside.strip_prefix("/")?), flags).or_else(|_| {
+            Target::Kernel(path) => restore
+                .files
+                .open_inside(&with_ids(path, |known| restore.inner(TaskId(known))), flags)
+                .or_else(|_| {
                     restore.notes.push(format!("{} is not there any more, and now reads as empty", path.display()));
                     open_own("/dev/null".as_ref(), flags & libc::O_ACCMODE)
-                })?
-            }
+                })?,
             Target::RemovedDirectory => open_own(tempfile::tempdir()?.path(), flags)?,
         };
         if self.offset != 0 {

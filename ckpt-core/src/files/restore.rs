@@ -119,21 +119,21 @@ impl<'a> Rollback<'a> {
         Ok(Self { files, loader, paths, findings, changed, history })
     }
 
-    /// If this is interrupted, it can be planned and carried out again.
-    pub fn carry_out(self, aside: &mut Aside, notes: &mut Vec<String>) -> Result<Opened> {
+    /// If this is interrupted, it can be planned and carried out again. `root` leads to the job's own mounts.
+    pub fn carry_out(self, root: PathBuf, aside: &mut Aside, notes: &mut Vec<String>) -> Result<Opened> {
         let shared = self.history.undo(aside, notes)?;
-        let mut opened = Opened { paths: self.paths, stand_ins: Vec::new() };
+        let mut opened = Opened { root: root.clone(), paths: self.paths, stand_ins: Vec::new() };
         for ((file, path), finding) in self.files.iter().zip(&mut opened.paths).zip(self.findings) {
             let mut restore = || -> Result<Option<fs::File>> {
                 if !file.has_name() {
-                    return stand_in(file, path, self.loader).map(Some);
+                    return stand_in(file, path, &root, self.loader).map(Some);
                 }
                 let finding = finding.map_or_else(|| file.compare(path, self.loader), Ok)?;
                 can_restore(file, path, finding, self.loader)?;
                 let is_shared = file.role == Role::Stream { shared: true } || shared.contains(path.as_path());
                 match (file.role, finding) {
                     (_, Finding::Same) => {}
-                    (Role::Library, _) => return stand_in(file, path, self.loader).map(Some),
+                    (Role::Library, _) => return stand_in(file, path, &root, self.loader).map(Some),
                     (Role::Source, Finding::Grown(_)) if file.held => {
                         notes.push(format!("{} has grown since the checkpoint", path.display()))
                     }
@@ -243,11 +243,13 @@ fn rewrite(saved: &File, path: &Path, shared: bool, loader: Loader, aside: &mut 
 }
 
 /// A file with no name that holds what was stored.
-fn stand_in(saved: &File, path: &Path, loader: Loader) -> Result<fs::File> {
+fn stand_in(saved: &File, path: &Path, root: &Path, loader: Loader) -> Result<fs::File> {
     let name = path.as_os_str().as_bytes();
     let name = name.strip_prefix(b"/memfd:").unwrap_or(name);
     let file = match saved.role {
-        Role::Deleted => tempfile::tempfile_in(path.parent().unwrap_or(path)).or_else(|_| tempfile::tempfile())?,
+        Role::Deleted => {
+            tempfile::tempfile_in(under(root, path.parent().unwrap_or(path))).or_else(|_| tempfile::tempfile())?
+        }
         _ => {
             memfd_create(&name[name.len().saturating_sub(240)..], MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?
                 .into()
@@ -260,11 +262,21 @@ fn stand_in(saved: &File, path: &Path, loader: Loader) -> Result<fs::File> {
 
 /// The way to each of an image's files, once they have been put back.
 pub struct Opened {
+    root: PathBuf,
     paths: Vec<PathBuf>,
     stand_ins: Vec<(Role, fs::File)>,
 }
 
+fn under(root: &Path, path: &Path) -> PathBuf {
+    root.join(path.strip_prefix("/").unwrap_or(path))
+}
+
 impl Opened {
+    /// Opens a path as the job would. Its mounts are copies of ours, and a link or rename between the two would fail.
+    pub fn open_inside(&self, path: &Path, flags: i32) -> std::io::Result<fs::File> {
+        open_own(&under(&self.root, path), flags)
+    }
+
     pub fn path(&self, id: FileId) -> Result<&Path> {
         Ok(self.paths.get(id.0).context("the image names a file that it does not have")?)
     }
@@ -274,7 +286,13 @@ impl Opened {
         let (path, temporary) =
             (self.path(id)?, libc::O_TMPFILE | libc::O_NOFOLLOW | libc::O_CREAT | libc::O_EXCL | libc::O_TRUNC);
         // The file may be on another file system now, and direct I/O changes no result.
-        let open = |flags| open_own(path, flags & !temporary);
+        let open = |flags| {
+            if path.starts_with("/proc/self") {
+                open_own(path, flags & !temporary)
+            } else {
+                self.open_inside(path, flags & !temporary)
+            }
+        };
         open(flags)
             .or_else(|_| open(flags & !libc::O_DIRECT))
             .with_context(|| format!("cannot open {}", path.display()))

@@ -125,7 +125,7 @@ impl Freezer {
         self.tracer.keep_running();
         let earlier = std::mem::take(&mut self.calls);
         let (mut frozen, mut seen) = (Frozen(Vec::new()), HashSet::new());
-        let namespaces = namespaces(keeper);
+        let (namespaces, began) = (namespaces(keeper), Instant::now());
         // A process that ends hands its children to an ancestor that has been looked at already, hence the rounds.
         loop {
             let known = frozen.0.len();
@@ -142,10 +142,15 @@ impl Freezer {
                         waiting.extend(proc::children(pid));
                         frozen.0.push(Member::Live(Box::new(parked)));
                     }
-                    None if proc::stat(pid).is_ok_and(|stat| stat.state == 'Z' && stat.ppid != keeper.as_raw()) => {
-                        frozen.0.push(Member::Zombie(pid));
-                    }
-                    None => vanished = true,
+                    None => match proc::stat(pid).ok().filter(|stat| stat.state == 'Z' && stat.num_threads == 1) {
+                        Some(stat) if stat.ppid != keeper.as_raw() => frozen.0.push(Member::Zombie(pid)),
+                        Some(_) => vanished = true,
+                        // It is still ending, or it only seemed to, as when one of its threads calls `exec`.
+                        None if began.elapsed() < PATIENCE * (1 + frozen.0.len() as u32) => {
+                            vanished = seen.remove(&pid)
+                        }
+                        None => return overdue(pid),
+                    },
                 }
             }
             if frozen.0.len() == known && !vanished {
@@ -154,7 +159,7 @@ impl Freezer {
         }
     }
 
-    /// Gives nothing if the process has ended.
+    /// Gives nothing if the process has no thread that runs the program.
     fn stop(
         &mut self,
         pid: Pid,

@@ -164,7 +164,7 @@ impl Tracees {
                 moving.retain(|task| {
                     let Some(tracee) = self.stopped.get_mut(task) else { return false };
                     let position = tracee.locate(*task, agent, &memory, rseq_offset, earlier);
-                    !position.is_settled(agent) || vdso.contains(position.registers[RIP])
+                    !position.is_settled(agent) || vdso.contains(position.registers[RIP]) && !self.by_signal
                 });
             }
             let Some(straggler) = moving.first() else { return Ok(agent.map(|agent| (agent, Arc::new(memory)))) };
@@ -176,7 +176,9 @@ impl Tracees {
                 if let Some(agent) = &agent {
                     tracee.hide_stop(agent, &memory);
                 }
-                _ = tracee.put_back(*task).and_then(|()| tracer::proceed(*task));
+                // A process that is stopped may leave the agent, which ends with a call, but must run none of the program.
+                let proceed = if self.by_signal && agent.is_some() { tracer::proceed_to_call } else { tracer::proceed };
+                _ = tracee.put_back(*task).and_then(|()| proceed(*task));
             }
             std::thread::sleep(Duration::from_micros(10 * u64::from(round.min(100))));
             moving.iter().for_each(|task| _ = tracer::interrupt(*task));
@@ -236,7 +238,7 @@ impl Tracees {
                     }
                 }
                 Some((task, Event::Gone)) => _ = asked.remove(&task),
-                Some((task, _)) => _ = tracer::proceed(task),
+                Some((task, _)) => _ = tracer::interrupt(task).and_then(|()| tracer::proceed(task)),
                 None if Instant::now() > deadline => return overdue(first),
                 None => asked.retain(|task| {
                     proc::stat(*task).is_ok_and(|stat| stat.state != 'Z') && tracer::interrupt(*task).is_ok()

@@ -126,7 +126,7 @@ impl Recorder {
                 recorder.preserve_removed(segment, to)?;
             }
             // A file that the job has written under a temporary name is of no use to a restart.
-            if !exchanges && !source.is_dir() && segment.saved.get(from) == Some(&Saved::Whole) {
+            if !exchanges && !source.is_dir() && segment.can_lose(from, &source) {
                 return if target.is_none() { segment.absent(to) } else { Ok(()) };
             }
             // What is under either name has now come from somewhere else.
@@ -190,7 +190,7 @@ impl Recorder {
                 Was::Shorter { stamp, digest: Some(known) }
             }
             Saved::Whole => {
-                segment.copied.insert((stamp.device, stamp.inode));
+                segment.copied.extend((file.nlink() > 1).then_some((stamp.device, stamp.inode)));
                 self.keep(segment, path, file, false)?
             }
         };
@@ -201,8 +201,7 @@ impl Recorder {
     }
 
     fn preserve_removed(&mut self, segment: &mut Segment, path: &Path) -> Result<()> {
-        let Some(found) = path.symlink_metadata().ok().filter(|_| segment.saved.get(path) != Some(&Saved::Whole))
-        else {
+        let Some(found) = path.symlink_metadata().ok().filter(|found| !segment.can_lose(path, found)) else {
             return Ok(());
         };
         let was = match () {
@@ -254,6 +253,11 @@ impl Segment {
             }
         };
         Ok(self.log.insert(log))
+    }
+
+    /// Whether what is at a path can go unrecorded. A file with other names must be put back under this one in place.
+    fn can_lose(&self, path: &Path, found: &Metadata) -> bool {
+        self.saved.get(path) == Some(&Saved::Whole) && !self.copied.contains(&(found.dev(), found.ino()))
     }
 
     fn absent(&mut self, path: &Path) -> Result<()> {

@@ -28,8 +28,11 @@ impl AddressSpace {
         let probes = (1..16).map(|_| call!(SYS_pkey_alloc, 0, 0).may_fail());
         let free: Vec<u64> = remote.run(probes)?.iter().filter_map(|reply| reply.ok()).collect();
         remote.run(free.iter().map(|key| call!(SYS_pkey_free, *key)))?;
-        // A processor without keys has none free and none in use. Keys are handed out in order, so the last is rarely used.
-        let all = if free.is_empty() && mappings.iter().all(|mapping| mapping.key == 0) { 0 } else { !1 };
+        // A processor without keys has none free either. The kernel takes one for itself when code is made unreadable.
+        let is_the_kernels = |area: &&Area| area.protection == libc::PROT_EXEC;
+        let not_the_programs =
+            free.iter().copied().chain(areas.iter().filter(is_the_kernels).map(|area| area.key.into()));
+        let has_keys = !free.is_empty() || mappings.iter().any(|mapping| mapping.key != 0);
 
         let (executable, executable_file) = match remote.memory.get(remote.agent.variable(EXECUTABLE))? {
             0 => {
@@ -76,7 +79,7 @@ impl AddressSpace {
             auxiliary_vector: proc::read(remote.pid, "auxv")?.into(),
             executable,
             executable_file,
-            keys: free.iter().fold(all, |keys, key| keys & !(1 << key)),
+            keys: not_the_programs.fold(if has_keys { !1 } else { 0 }, |keys, key| keys & !(1 << key)),
             lock_future: if mappings.iter().any(|mapping| mapping.has("lo")) { lock_future(remote)? } else { 0 },
             agent: remote.agent.address,
             mappings,
@@ -149,7 +152,7 @@ impl Mapping {
             protection: area.protection,
             shared: area.shared,
             traits: TRAITS.iter().enumerate().map(|(bit, (name, _))| u32::from(area.has(name)) << bit).sum(),
-            key: area.key,
+            key: if area.protection == libc::PROT_EXEC { 0 } else { area.key },
             backing,
             content,
             resident: private.iter().map(|span| span.length()).sum(),

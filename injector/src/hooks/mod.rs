@@ -3,7 +3,7 @@
 mod clocks;
 pub mod exec;
 mod files;
-mod ids;
+pub mod ids;
 mod ipc;
 pub mod signals;
 
@@ -131,7 +131,6 @@ pub fn after_restart() -> i64 {
     groups.iter().filter(|(needed, _)| *needed).for_each(|(_, calls)| want(calls));
     want(clocks::USAGE);
     if settings.translate_ids != 0 {
-        ids::adopt_thread();
         signals::wrap_all();
     }
     let results = c_libraries().filter(|library| library.address(b"open64").is_some()).map(|library| {
