@@ -23,7 +23,7 @@ need() {
 # Debian's own cargo is older than the project needs.
 cargo_is_recent() {
     local minor
-    minor=$(cargo --version 2>/dev/null | cut -d. -f2) && ((minor >= 88))
+    minor=$(cargo --version 2>/dev/null | cut -d. -f2) && ((minor >= 95))
 }
 
 need_toolchain() {

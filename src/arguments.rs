@@ -1,6 +1,7 @@
 //! The command lines.
 
 use anyhow::{Result, bail};
+use ckpt_core::arch::cpu::Level;
 use ckpt_policy::Interval;
 use ckpt_storage::{CheckpointId, Trust};
 use clap::builder::{OsStringValueParser, TypedValueParser};
@@ -38,6 +39,9 @@ pub struct Run {
     /// Start over, and give up the earlier run's checkpoints
     #[arg(long)]
     fresh: bool,
+    /// Keep the job to x86-64-v2, x86-64-v3 or x86-64-v4, so that it can be restarted on any such processor
+    #[arg(long, env = "CKPT_CPU", value_name = "LEVEL")]
+    pub cpu: Option<Level>,
     #[command(flatten)]
     pub options: Options,
     /// The program and its arguments

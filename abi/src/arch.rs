@@ -26,6 +26,13 @@ pub struct Finish {
 /// The most that a [`Finish`] and its data take.
 pub const FINISH_WORDS: usize = 64;
 
+/// Code that jumps anywhere.
+pub fn far_jump(to: u64) -> [u8; 14] {
+    let mut code = [0xff, 0x25, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    code[6..].copy_from_slice(&to.to_le_bytes());
+    code
+}
+
 /// The most bytes from the start of a site to the end of its system call instruction.
 pub const SITE_BYTES: usize = 24;
 

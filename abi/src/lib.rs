@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod arch;
+pub mod elf;
 pub mod notice;
 pub mod script;
 pub mod settings;
@@ -54,29 +55,34 @@ pub struct State {
     pub ready: AtomicU64,
     /// The newest [`Seat`] in a list that ends with the serving thread's; 0 when no thread is parked.
     pub seats: AtomicU64,
+    /// How many more hooks are to end with a wait, so that their threads can be stopped there.
+    pub linger: AtomicU64,
     /// Address and length of the mapping that the threads left a restart through. The next checkpoint removes it.
     pub leftover: [AtomicU64; 2],
     /// Address and count of this process's copy of the [`settings::Alias`] table.
     pub aliases: [AtomicU64; 2],
     /// Where glibc keeps a thread's rseq area, from the thread pointer; 0 if it keeps none.
     pub rseq_offset: AtomicU64,
-    /// The address of libc's `clock_gettime`, whose first bytes a restart replaces.
+    /// The address of libc's `clock_gettime`, whose first bytes a restart replaces; 0 without a shared libc.
     pub clock_gettime: AtomicU64,
     /// The address of the executable's path, if a restart could not set `/proc/self/exe`.
     pub executable: AtomicU64,
-    /// How many of `sites` are in use; 0 in a program that has no hooks.
+    /// Nonzero once the program's own code has been looked at for calls that bypass a shared libc.
+    pub examined: AtomicU64,
+    /// How many of `sites` are in use.
     pub site_count: AtomicU64,
     /// Each is a [`Site`].
-    pub sites: [[AtomicU64; 3]; MAX_SITES],
+    pub sites: [[AtomicU64; 4]; MAX_SITES],
 }
 
-/// A system call instruction in libc that has been hooked.
+/// A system call instruction that has been hooked.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 pub struct Site {
     pub address: u64,
-    /// Where a thread that is about to run the instruction goes instead, to pass through the hook again.
-    pub reentry: u64,
+    /// The first of the instructions that lead up to it, which is now a jump to a copy of them.
+    pub start: u64,
+    pub copy: u64,
     /// The call's number, or [`Site::ANY`], when it is kept in the word below the stack pointer.
     pub number: u64,
 }

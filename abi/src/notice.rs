@@ -25,5 +25,10 @@ pub const RENAME: u32 = 3;
 pub const TERMINATE: u32 = 4;
 /// The path is about to be watched with inotify, which does not tell the paths of its watches.
 pub const WATCH: u32 = 5;
+/// A file is about to be made shorter. Here and below, an empty path means the descriptor itself.
+pub const TRUNCATE: u32 = 6;
+pub const CHANGE_MODE: u32 = 7;
+/// A thread is about to start a program that [bypasses libc](crate::elf::bypasses_libc); `detail` is its id.
+pub const START: u32 = 8;
 /// The job has got hold of a System V object: add its [`kind`](crate::settings::Alias::kind). `detail` is its real id.
 pub const IPC: u32 = 16;

@@ -19,8 +19,9 @@ pub struct Settings {
     pub aliases: [u64; 2],
     /// The path that preloads the agent, ended by a zero.
     pub preload: [u8; 48],
-    /// Reading a file under this directory makes it an input of the job. Ended by a zero, and cut short if it is long.
-    pub directory: [u8; 512],
+    /// The working directory's two names: reading a file under it makes that an input of the job. Each is ended by a
+    /// zero, and cut short if it is long.
+    pub directory: [[u8; 256]; 2],
 }
 
 /// The second of the two environment entries that carry the agent into a new program; the first is `LD_PRELOAD`.

@@ -23,6 +23,7 @@ pub const SEATS: usize = offset_of!(State, seats);
 pub const LEFTOVER: usize = offset_of!(State, leftover);
 pub const ALIASES: usize = offset_of!(State, aliases);
 pub const RSEQ_OFFSET: usize = offset_of!(State, rseq_offset);
+pub const EXAMINED: usize = offset_of!(State, examined);
 pub const EXECUTABLE: usize = offset_of!(State, executable);
 
 /// A copy of the agent in a process. The places in `layout` are addresses.
@@ -31,7 +32,7 @@ pub struct Agent {
     pub address: u64,
     pub layout: Layout,
     pub sites: Vec<Site>,
-    /// The address of libc's `clock_gettime`; 0 if the program has no hooks.
+    /// The address of libc's `clock_gettime`; 0 if no shared libc has been hooked.
     pub clock_gettime: u64,
 }
 
@@ -40,7 +41,8 @@ impl Agent {
     pub fn at(memory: &Memory, address: u64) -> Result<Self> {
         let layout = placed(memory.get(address)?, address);
         ensure!(layout.version == VERSION, "it holds an agent of version {}; use a newer ckpt", layout.version);
-        let [clock_gettime, _, count]: [u64; 3] = memory.get(layout.state + offset_of!(State, clock_gettime) as u64)?;
+        let [clock_gettime, _, _, count]: [u64; 4] =
+            memory.get(layout.state + offset_of!(State, clock_gettime) as u64)?;
         let sites = memory.bytes(layout.state + offset_of!(State, sites) as u64, count as usize * size_of::<Site>())?;
         let sites = sites.chunks(size_of::<Site>()).filter_map(|site| Site::read_from_bytes(site).ok()).collect();
         Ok(Self { address, layout, sites, clock_gettime })
@@ -68,8 +70,19 @@ impl Agent {
         self.layout.state + field as u64
     }
 
+    /// Has hooks end with a wait for as many times as there are `stragglers`, or with none stops that.
+    pub fn linger(&self, memory: &Memory, stragglers: usize) -> Result<()> {
+        memory.put(self.variable(offset_of!(State, linger)), &(4 * stragglers as u64))
+    }
+
     pub fn text(&self) -> Span {
         Span { start: self.layout.text_start, end: self.layout.text_end }
+    }
+
+    /// Where a thread that has come into a hooked site, but has not made its call, is in the copy that leads to the hook.
+    pub fn hooked_place(&self, address: u64) -> Option<u64> {
+        let site = self.sites.iter().find(|site| (site.start + 1..=site.address).contains(&address))?;
+        Some(site.copy + (address - site.start))
     }
 
     pub fn site(&self, address: u64) -> Option<&Site> {
@@ -131,11 +144,16 @@ impl Preload {
     pub fn new(supervisor: u64, directory: &Path) -> Result<Self> {
         let file = File::from(memfd_create(AGENT_NAME, MFdFlags::MFD_CLOEXEC).context("cannot make the agent's file")?);
         let mut settings = Settings { supervisor, ..Settings::new_zeroed() };
-        let room = settings.directory.len() - 1;
-        let directory = directory.join("");
-        let directory = directory.as_os_str().as_bytes();
-        let kept = directory.len().min(room);
-        settings.directory[..kept].copy_from_slice(&directory[..kept]);
+        for (room, name) in
+            settings.directory.iter_mut().zip([directory.join(""), crate::witness::logical_name(directory).join("")])
+        {
+            room.iter_mut()
+                .rev()
+                .skip(1)
+                .rev()
+                .zip(name.as_os_str().as_bytes())
+                .for_each(|(place, byte)| *place = *byte);
+        }
         Ok(Self { file, settings, aliases: Vec::new() })
     }
 

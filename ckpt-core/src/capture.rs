@@ -1,6 +1,7 @@
 //! Takes a checkpoint: freezes the job, describes it, copies its memory, and stores that while the job runs on.
 
 use crate::agent::Preload;
+use crate::arch::cpu::{self, Level};
 use crate::contents::{Meter, Saver, Staging, parallel};
 use crate::descriptors::{self, Inherited, Table};
 use crate::files::{Files, Known, Role, Unsynced};
@@ -16,7 +17,7 @@ use anyhow::{Context, Result, anyhow};
 use ckpt_abi::settings::{Alias, Aliases, TASK};
 use ckpt_storage::Writer;
 use nix::unistd::Pid;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -32,7 +33,8 @@ pub struct Job {
     /// The descriptors that the job was given.
     pub inherited: Vec<Inherited>,
     pub preload: Preload,
-    pub cpu_features: BTreeSet<String>,
+    /// Without one, it may use all that this processor has.
+    pub cpu_level: Option<Level>,
 }
 
 /// What the parts of a capture share.
@@ -107,8 +109,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Checkpointer {
-    pub fn new(next_segment: u64) -> Result<Self> {
-        Ok(Self { freezer: Freezer::new()?, known: Known::default(), next_segment })
+    pub fn new(next_segment: u64) -> Self {
+        Self { freezer: Freezer::default(), known: Known::default(), next_segment }
     }
 
     /// Takes a checkpoint, and hands it to `commit`. Whatever fails, the job runs on. `tick` is called now and then.
@@ -153,7 +155,7 @@ impl Checkpointer {
         let mut staging = if then == Then::RunOn { Staging::for_job(job.keeper) } else { Staging::default() };
         let (mut saver, mut unsynced) = (Saver::new(&writer, meter), Unsynced::default());
         let stopped_at = Instant::now();
-        let frozen = self.freezer.freeze(job.keeper)?;
+        let frozen = self.freezer.freeze(job.keeper, &job.preload.settings)?;
 
         let mut watching = lock(witness);
         let mut capture =
@@ -167,6 +169,10 @@ impl Checkpointer {
         self.next_segment += 1;
         watching.journal.begin(image.segment);
         image.shared_files = watching.journal.shared().map(BytePath::from).collect();
+        // Until its first checkpoint, nothing hears of what a static or Go program writes.
+        let unheard =
+            image.live().filter(|(_, live)| !live.hooked).filter_map(|(_, live)| live.attributes.directory.as_ref());
+        unheard.for_each(|directory| unsynced.add_file_system(directory));
         let written = watching.take_unsynced(&mut unsynced);
         // These may be written and closed before the next checkpoint, with no notice.
         watching.still_unsynced(
@@ -193,7 +199,7 @@ impl Checkpointer {
         self.known.learn(&image.contents);
         let pause = if frozen.is_some() { stopped_at.elapsed() } else { pause };
         let committed = commit(writer, Taken { image, pause })?;
-        frozen.map(Frozen::kill);
+        frozen.into_iter().for_each(Frozen::kill);
         Ok(committed)
     }
 
@@ -223,7 +229,7 @@ fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl S
     capture.tasks.insert(job.keeper, of_keeper("NSpid")?);
     for member in &frozen.0 {
         let pid = member.pid();
-        capture.tasks.insert(pid, job.known(Fields::read(pid, "status")?.number("NSpid")?));
+        capture.tasks.insert(pid, job.known(proc::inner_id(pid)?));
     }
     capture.tasks.extend(
         frozen.live().flat_map(|parked| &parked.threads).map(|thread| (thread.tid, job.known(thread.seat.tid))),
@@ -271,8 +277,9 @@ fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl S
             boot.wrapping_add_signed(settings.boottime_offset),
         ],
         cores: threads::cores_of(job.keeper)?,
-        cpu_features: job.cpu_features.clone(),
+        cpu_features: job.cpu_level.map_or_else(cpu::features, Level::features),
         boot: proc::boot_id(),
+        cpu_level: job.cpu_level,
     };
     let image =
         Image { processes, descriptions, objects, system_v, scratch_directories, surroundings, ..Image::default() };

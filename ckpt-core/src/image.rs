@@ -64,6 +64,8 @@ pub struct Surroundings {
     pub cpu_features: BTreeSet<String>,
     #[n(7)]
     pub boot: String,
+    #[n(8)]
+    pub cpu_level: Option<crate::arch::cpu::Level>,
 }
 
 impl Image {

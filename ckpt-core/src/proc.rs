@@ -231,3 +231,8 @@ pub fn auxiliary(vector: &[u8], key: u64) -> Option<u64> {
 pub fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }
+
+/// The id of a task in its own PID namespace.
+pub fn inner_id(task: Pid) -> Result<i32> {
+    Fields::read(task, "status")?.number("NSpid")
+}

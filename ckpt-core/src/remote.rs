@@ -118,7 +118,7 @@ impl Reply {
     /// # Panics
     /// If the call was given less room than a `T`.
     pub fn get<T: FromBytes>(&self) -> T {
-        T::read_from_prefix(&self.data).ok().expect("the call has room for its result").0
+        T::read_from_prefix(&self.data).expect("the call has room for its result").0
     }
 }
 

@@ -2,12 +2,12 @@
 
 use crate::hooks::{self, Request};
 use crate::{BUFFER, SETTINGS, STACK, STACK_BYTES, STATE, park};
-use ckpt_abi::arch::{Finish, SITE_BYTES, SYSCALL};
-use ckpt_abi::{MAX_SITES, VERSION};
+use ckpt_abi::VERSION;
+use ckpt_abi::arch::{Finish, SITE_BYTES, SYSCALL, far_jump};
 use core::arch::{asm, global_asm};
 use core::mem::offset_of;
 
-pub const THUNK_BYTES: usize = 48;
+pub const THUNK_BYTES: usize = 56;
 
 global_asm!(
     include_str!("arch.s"),
@@ -23,7 +23,7 @@ global_asm!(
     wanted = sym hooks::WANTED,
     calls = const hooks::CALLS,
     result_tag = const hooks::NEW_TASK.trailing_zeros(),
-    thunk_bytes = const MAX_SITES * THUNK_BYTES,
+    announce_tag = const hooks::ANNOUNCE_ONLY.trailing_zeros(),
     thread_flags = const libc::CLONE_VM | libc::CLONE_FS | libc::CLONE_FILES | libc::CLONE_SIGHAND
         | libc::CLONE_THREAD | libc::CLONE_SYSVSEM,
     done = const offset_of!(Finish, done),
@@ -37,7 +37,7 @@ const _: () = assert!(offset_of!(Finish, rip) == 0 && offset_of!(Finish, rsp) ==
 
 unsafe extern "C" {
     static ckpt_layout: u8;
-    static mut ckpt_thunks: [[u8; THUNK_BYTES]; MAX_SITES];
+    fn ckpt_hook_go();
     fn ckpt_hook();
     fn ckpt_hook_result();
     pub fn ckpt_signal();
@@ -88,13 +88,12 @@ pub fn trap() -> ! {
     unsafe { asm!("ud2", options(noreturn)) }
 }
 
-pub fn thunks() -> *mut [[u8; THUNK_BYTES]; MAX_SITES] {
-    &raw mut ckpt_thunks
-}
-
 /// The instruction before `syscall` in libc's `syscall()`, and in the function through which glibc 2.41 and later make
 /// every call that can be cancelled. Both take the number as an argument, and leave their red zone unused.
 pub const ANY_CALL: [[u8; 5]; 2] = [[0x4c, 0x8b, 0x4c, 0x24, 0x08], [0x4c, 0x89, 0x5c, 0x24, 0x08]];
+
+/// The moves before `syscall` in the one function through which Go 1.18 and later make calls.
+pub const GO_CALL: [u8; 12] = [0x49, 0x89, 0xf2, 0x48, 0x89, 0xfa, 0x48, 0x89, 0xce, 0x48, 0x89, 0xdf];
 
 /// When a hook runs.
 #[derive(Clone, Copy, PartialEq)]
@@ -102,6 +101,8 @@ pub enum When {
     Before,
     /// Before, at a site that makes any call.
     BeforeAny,
+    /// The same in Go.
+    BeforeGo,
     /// After, in the parent: a call that shares its stack with a child cannot be made from a hook.
     AfterClone,
 }
@@ -127,9 +128,9 @@ impl Code {
     }
 }
 
-/// Whether a jump at `address` can reach the agent.
-pub fn in_reach(address: u64) -> bool {
-    address.abs_diff(layout()) < (1 << 31) - (16 << 20)
+/// Whether a jump from one of these, or from anywhere near it, can reach the other.
+pub fn in_reach(one: u64, other: u64) -> bool {
+    one.abs_diff(other) < 1 << 30
 }
 
 /// Replaces the five bytes at `address` with a jump.
@@ -141,28 +142,26 @@ pub unsafe fn divert(address: u64, target: u64) {
     unsafe { Code(address as *mut u8).put_relative(&[0xe9], target) }
 }
 
-/// Sends a call site through the hooks, and gives its re-entry point. Only its first instruction is replaced, so a
-/// thread that is further on still runs properly.
+/// Sends a call site through the hooks, by way of a copy of its moves. Only its first five bytes are replaced.
 ///
 /// # Safety
-/// `site` is one five-byte instruction, plain moves and `syscall`. It and the thunk are writable.
-pub unsafe fn hook_site(site: *const [u8], thunk: *mut [u8; THUNK_BYTES], when: When) -> u64 {
-    const _: () = assert!(SITE_BYTES + 5 + 7 + 5 <= THUNK_BYTES);
-    let (start, moves) = (site.cast::<u8>(), site.len() - SYSCALL.len());
-    let mut code = Code(thunk.cast());
+/// `site` is moves that take five bytes or more, and `syscall`. It and the thunk are writable, and in reach.
+pub unsafe fn hook_site(site: *const [u8], thunk: u64, when: When) {
+    const _: () = assert!(SITE_BYTES + 5 + 7 + 14 <= THUNK_BYTES);
+    let (start, moves, mut code) = (site.cast::<u8>(), site.len() - SYSCALL.len(), Code(thunk as *mut u8));
+    let keep_number = [0x48, 0x89, 0x44, 0x24, 0xf8]; // mov [rsp - 8], rax
+    let (first, hook): (&[u8], unsafe extern "C" fn()) = match when {
+        When::Before => (&[], ckpt_hook),
+        When::BeforeAny => (&keep_number, ckpt_hook),
+        When::BeforeGo => (&keep_number, ckpt_hook_go),
+        When::AfterClone => (&SYSCALL, ckpt_hook_result),
+    };
     // SAFETY: the caller's promise, and the assertion above.
     unsafe {
         code.put(core::slice::from_raw_parts(start, moves));
-        let reentry = code.0 as u64;
-        match when {
-            When::Before => {}
-            When::BeforeAny => code.put(&[0x48, 0x89, 0x44, 0x24, 0xf8]), // mov [rsp - 8], rax
-            When::AfterClone => code.put(&SYSCALL),
-        }
+        code.put(first);
         code.put_relative(&[0x48, 0x8d, 0x0d], start.add(moves) as u64); // lea rcx
-        let hook = if when == When::AfterClone { ckpt_hook_result } else { ckpt_hook };
-        code.put_relative(&[0xe9], hook as *const () as u64);
-        divert(start as u64, thunk as u64);
-        reentry
+        code.put(&far_jump(hook as usize as u64));
+        divert(start as u64, thunk);
     }
 }

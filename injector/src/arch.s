@@ -190,6 +190,34 @@ symbol ckpt_hook
     jmp rcx
     .cfi_endproc
 
+// The same for Go, whose stacks have no room to spare. Its threads take turns on a stack of the agent's.
+symbol ckpt_hook_go
+    cmp rax, {calls}
+    jae .Lleave
+    lea r11, [rip + {wanted}]
+    cmp byte ptr [r11 + rax], 0
+    je .Lleave
+    mov r11, rsp
+2:  lock bts qword ptr [rip + .Lgo_lock], 0
+    jnc 3f
+    pause
+    jmp 2b
+3:  lea rsp, [rip + .Lgo_stack]
+    push r11
+    push rcx
+    lea rcx, [rip + 4f]
+    bts rax, {announce_tag}
+    jmp .Lintercept
+4:  pop rcx
+    pop rsp
+    mov qword ptr [rip + .Lgo_lock], 0
+    jmp rcx
+
+.bss
 .balign 16
-symbol ckpt_thunks
-    .skip {thunk_bytes}
+    .skip 8192
+.Lgo_stack:
+.Lgo_lock:
+    .skip 8
+
+.text

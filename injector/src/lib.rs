@@ -7,8 +7,9 @@
 
 mod arch;
 mod hooks;
-mod libc_text;
+mod library;
 mod park;
+mod patch;
 mod start;
 mod sys;
 

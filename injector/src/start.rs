@@ -1,6 +1,6 @@
 //! What the agent does when it is preloaded. It is linked to run before every other constructor, so no thread exists.
 
-use crate::libc_text::libraries;
+use crate::library::libraries;
 use crate::sys::{string, sys};
 use crate::{STATE, hooks, settings};
 use ckpt_abi::settings::{Alias, MARKER};

@@ -1,6 +1,6 @@
 //! Checks an image against this host before anything is started.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use ckpt_core::arch::cpu;
 use ckpt_core::contents::Loader;
 use ckpt_core::descriptors;
@@ -10,13 +10,11 @@ use ckpt_core::memory::Backing;
 use ckpt_core::types::PathMap;
 
 pub fn host(image: &Image, history: &History, map: &PathMap) -> Result<()> {
-    let here = cpu::features();
-    let missing: Vec<&str> = image.surroundings.cpu_features.difference(&here).map(String::as_str).collect();
-    ensure!(
-        missing.is_empty(),
-        "this processor lacks {}, which the job may use; restart it on a node like the one it started on",
-        missing.join(", ")
-    );
+    if let Some(missing) = cpu::missing(&image.surroundings.cpu_features) {
+        bail!(
+            "this processor lacks {missing}, which the job may use; restart it on a node that has them (`ckpt-run --cpu` starts a job that needs fewer)"
+        );
+    }
     let directories = image.live().filter_map(|(_, live)| live.attributes.directory.as_deref());
     for path in directories.chain(descriptors::needed_paths(image)) {
         let (comes_back, path) = (image.scratch_directories.iter().any(|scratch| **scratch == *path), map.apply(path));
@@ -68,5 +66,20 @@ pub fn without_time_namespace(image: &Image, offsets: [i64; 2]) -> Result<()> {
             process.name
         ),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_processor_feature_is_refused_by_name() {
+        let mut image = Image::default();
+        image.surroundings.cpu_features = cpu::features();
+        assert!(host(&image, &History::default(), &PathMap::default()).is_ok());
+        image.surroundings.cpu_features.insert("avx1024".into());
+        let refusal = host(&image, &History::default(), &PathMap::default()).unwrap_err();
+        assert!(refusal.to_string().contains("lacks avx1024,"), "{refusal}");
     }
 }

@@ -3,7 +3,6 @@
 use anyhow::{Context, Result};
 use ckpt_core::contents::Meter;
 use ckpt_core::image::Image;
-use ckpt_core::proc;
 use ckpt_core::sys::exit_now;
 use memmap2::{MmapMut, MmapOptions};
 use nix::fcntl::OFlag;
@@ -80,9 +79,4 @@ impl Board {
 /// Names this process, so that `pkill ckpt-run` leaves it to end the job.
 pub fn rename(name: &std::ffi::CStr) {
     _ = nix::sys::prctl::set_name(name);
-}
-
-/// The id of a process in its own PID namespace.
-pub fn inner_id(process: Pid) -> Result<i32> {
-    proc::Fields::read(process, "status")?.number("NSpid")
 }

@@ -3,18 +3,23 @@
 use crate::fork::{block_signals, fork, pipe};
 use crate::keeper::{self, Keeper};
 use anyhow::{Context, Result};
+use ckpt_abi::elf;
 use ckpt_abi::settings::MARKER;
 use ckpt_core::agent::Preload;
-use ckpt_core::arch::cpu;
+use ckpt_core::arch::cpu::Level;
 use ckpt_core::capture::Job;
 use ckpt_core::descriptors::Inherited;
+use ckpt_core::freeze::hook_next_program;
 use ckpt_core::sys::{Listener, exit_now};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Pid, execvpe, read, write};
 use std::ffi::{CString, OsString};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -32,11 +37,10 @@ static NOTE_PIPE: extern "C" fn() = {
 
 /// Says whether it was ignored before.
 fn set_ignored(which: Signal, ignored: bool) -> bool {
+    let action = if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl };
     // SAFETY: no handler is installed.
-    matches!(
-        unsafe { signal(which, if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl }) },
-        Ok(SigHandler::SigIgn)
-    )
+    let earlier = unsafe { signal(which, action) };
+    matches!(earlier, Ok(SigHandler::SigIgn))
 }
 
 /// What the job would have inherited, and the supervisor changes for itself.
@@ -71,18 +75,35 @@ pub struct NotRun {
 }
 
 /// The environment, then the two entries that bring in the agent. It hides them again.
-fn environment(preload: &Preload) -> Result<Vec<CString>> {
+fn environment(preload: &Preload, cpu_level: Option<Level>) -> Result<Vec<CString>> {
     let mut libraries = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     libraries.push(if libraries.is_empty() { "" } else { ":" });
     libraries.push(preload.path(Pid::this()));
-    let entries = std::env::vars_os().chain([("LD_PRELOAD".into(), libraries)]);
+    let limits: Vec<_> = cpu_level
+        .into_iter()
+        .flat_map(Level::environment)
+        .map(|(name, value)| (OsString::from(name), value.into()))
+        .collect();
+    let own = std::env::vars_os().filter(|(name, _)| limits.iter().all(|(limit, _)| limit != name));
+    let entries = own.chain(limits.clone()).chain([("LD_PRELOAD".into(), libraries)]);
     let entries = entries.map(|(name, value)| CString::new([name.as_bytes(), value.as_bytes()].join(&b'=')));
     Ok(entries.chain([Ok(MARKER.to_owned())]).collect::<Result<_, _>>()?)
 }
 
-/// Returns when the command is running.
+fn bypasses_libc(program: &Path) -> bool {
+    let mut head = Vec::new();
+    let is_plain = program.metadata().is_ok_and(|file| file.mode() & (libc::S_ISUID | libc::S_ISGID) == 0);
+    is_plain
+        && std::fs::File::open(program)
+            .and_then(|file| file.take(elf::HEAD_BYTES as u64).read_to_end(&mut head))
+            .is_ok()
+        && elf::bypasses_libc(&head)
+}
+
+/// Returns when the command is running. `program` is the executable that it leads to.
 pub fn launch(
-    command: &[OsString],
+    (command, program): (&[OsString], Option<&Path>),
+    cpu_level: Option<Level>,
     birthright: &Birthright,
     inherited: Vec<Inherited>,
     mut preload: Preload,
@@ -90,14 +111,15 @@ pub fn launch(
 ) -> Result<(Job, Keeper)> {
     let words = command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
     let ((keeper, link), (news, reporter)) = (keeper::link()?, pipe()?);
+    let (gate, opener) = pipe()?;
     let report = |number: i32| _ = write(&reporter, &number.to_ne_bytes());
     let keeper_pid = fork(|| {
         block_signals();
         let started = link.adopt().and_then(|()| {
-            preload.publish(Pid::this())?;
-            let environment = environment(&preload)?;
+            let environment = environment(&preload, cpu_level)?;
             fork(|| {
                 report(Pid::this().as_raw());
+                _ = read(&gate, &mut [0]);
                 let ready = birthright.hand_over().and_then(|()| nix::sys::prctl::set_pdeathsig(Signal::SIGKILL));
                 let Err(error) = ready.and_then(|()| execvpe(&words[0], &words, &environment));
                 report(error as i32);
@@ -114,8 +136,15 @@ pub fn launch(
         (read(&news, &mut number) == Ok(number.len())).then(|| i32::from_ne_bytes(number))
     };
     let top = Pid::from_raw(next().context("cannot start the job")?);
+    preload.publish(keeper_pid)?;
+    let go_on = || _ = write(&opener, &[0]);
+    if program.is_some_and(bypasses_libc) {
+        hook_next_program(top, top, &preload.settings, go_on)
+    } else {
+        go_on()
+    }
     if let Some(error) = next() {
         return Err(NotRun { program: command[0].clone(), cause: Errno::from_raw(error) }.into());
     }
-    Ok((Job { keeper: keeper_pid, top, inherited, preload, cpu_features: cpu::features() }, keeper))
+    Ok((Job { keeper: keeper_pid, top, inherited, preload, cpu_level }, keeper))
 }

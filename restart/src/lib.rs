@@ -97,7 +97,7 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
     for (file, path) in image.files.iter().map(|file| (file, map.apply(&file.path))) {
         match file.role {
             _ if file.input => witness.reading(&path, matches!(file.role, Role::Output { .. })),
-            Role::Output { .. } => witness.writing(&path, file.scratch),
+            Role::Output { .. } | Role::Stream { .. } => witness.writing(&path, file.scratch),
             _ => {}
         }
     }
@@ -119,6 +119,6 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
         descriptions,
     };
     let (keeper, keeper_pid) = rebuild::rebuild(spawned, &mut restore, &mut preload)?;
-    let (top, cpu_features) = (restore.hosts[&image.surroundings.top], image.surroundings.cpu_features.clone());
-    Ok((Job { keeper: keeper_pid, top, inherited: restore.inherited, preload, cpu_features }, keeper))
+    let (top, cpu_level) = (restore.hosts[&image.surroundings.top], image.surroundings.cpu_level);
+    Ok((Job { keeper: keeper_pid, top, inherited: restore.inherited, preload, cpu_level }, keeper))
 }

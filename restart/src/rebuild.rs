@@ -1,6 +1,5 @@
 //! Turns the waiting forks into the job, by calls that the supervisor has them make.
 
-use crate::fork::inner_id;
 use crate::isolation::{Isolation, LAST_PID, clock_offsets};
 use crate::keeper::Keeper;
 use crate::spawn::Spawned;
@@ -67,7 +66,7 @@ pub fn rebuild(spawned: Spawned, restore: &mut Restore, preload: &mut Preload) -
     let keeper_pid = Pid::from_raw(proc::stat(restore.hosts[&image.surroundings.top])?.ppid);
     for zombie in image.processes.iter().filter(|process| process.live().is_none()) {
         let mut siblings = restore.hosts.get(&zombie.parent).into_iter().flat_map(|parent| proc::children(*parent));
-        let host = siblings.find(|sibling| inner_id(*sibling).is_ok_and(|id| id == restore.inner(zombie.id)));
+        let host = siblings.find(|sibling| proc::inner_id(*sibling).is_ok_and(|id| id == restore.inner(zombie.id)));
         restore.hosts.extend(host.map(|host| (zombie.id, host)));
     }
     publish(preload, &isolation, restore)?;
@@ -239,7 +238,7 @@ impl<'a> Reborn<'a> {
             let keep_news = if live.unheard_stops.contains(&child.id) { WNOWAIT } else { 0 };
             call!(SYS_waitid, P_PID, restore.inner(child.id), room(128), WSTOPPED | keep_news, 0)
         }))?;
-        let activate = (!remote.agent.sites.is_empty()).then(|| Call::new("mprotect", ACTIVATE, Vec::new()));
+        let activate = (remote.agent.clock_gettime != 0).then(|| Call::new("mprotect", ACTIVATE, Vec::new()));
         remote.run(live.signals.action_calls().chain(activate))?;
         let seat_of = |id| self.threads.iter().find(|(thread, _)| thread.id == id).map(|(_, seat)| *seat);
         live.timers.create(remote, seat_of, |task| restore.inner(task))?;

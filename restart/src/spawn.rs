@@ -121,7 +121,7 @@ fn gather(listener: &Listener, failed: &OwnedFd, count: usize, mut idle: impl Fn
     let (mut remotes, mut last_heard) = (HashMap::new(), Instant::now());
     while remotes.len() < count {
         if let Some((socket, peer)) = listener.accept(Duration::from_millis(20)).filter(|(_, peer)| peer.trusted) {
-            remotes.insert(crate::fork::inner_id(peer.pid)?, Remote::greet(peer.pid, socket, None, Box::new(|| ()))?);
+            remotes.insert(proc::inner_id(peer.pid)?, Remote::greet(peer.pid, socket, None, Box::new(|| ()))?);
             last_heard = Instant::now();
             continue;
         }

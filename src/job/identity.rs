@@ -4,7 +4,9 @@ use anyhow::{Context, Result};
 use ckpt_core::types::{BytePath, PathMap};
 use minicbor::{Decode, Encode};
 use std::ffi::OsString;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// The array indexes and task numbers that schedulers give.
 const TASK_VARIABLES: [&str; 6] =
@@ -22,6 +24,12 @@ pub struct Identity {
     input: Option<BytePath>,
     #[n(3)]
     task: Vec<(String, String)>,
+    /// The executable that the command led to. Like what follows, it is no part of the default directory's name.
+    #[n(4)]
+    program: Option<BytePath>,
+    /// The hash of a standard input that was all there at the start and had no name, such as a here-document.
+    #[n(5)]
+    document: Option<String>,
 }
 
 impl Identity {
@@ -35,6 +43,8 @@ impl Identity {
             directory: (&std::env::current_dir().context("cannot find the working directory")?).into(),
             input: input.as_ref().map(BytePath::from),
             task: task.collect(),
+            program: find_program(Path::new(&command[0])).as_ref().map(BytePath::from),
+            document: document().map(|hash| hash.to_string()),
         })
     }
 
@@ -49,7 +59,10 @@ impl Identity {
         format!(
             "{}-{}",
             program.trim_start_matches('.'),
-            &blake3::hash(&minicbor::to_vec(self).unwrap_or_default()).to_hex()[..12]
+            &blake3::hash(
+                &minicbor::to_vec(Self { program: None, document: None, ..self.clone() }).unwrap_or_default()
+            )
+            .to_hex()[..12]
         )
     }
 
@@ -63,31 +76,36 @@ impl Identity {
             |identity: &Self| identity.command.iter().map(|word| word.as_os_str().to_owned()).collect::<Vec<_>>();
         let input = earlier.input.as_ref().map_or("no file".into(), |input| input.display().to_string());
         let task = earlier.task.iter().map(|(name, value)| format!(" {name}={value}")).collect::<String>();
+        let program = |identity: &Self| {
+            identity.program.as_ref().map(|program| program.canonicalize().unwrap_or(program.0.clone()))
+        };
         let parts = [
             (words(self) != words(earlier), format!("its command line was `{}`", earlier.command_line())),
             (self.directory != earlier.directory, format!("its working directory was {}", earlier.directory.display())),
             (self.input != earlier.input, format!("its standard input was {input}")),
+            (
+                self.document.as_ref().zip(earlier.document.as_ref()).is_some_and(|(now, then)| now != then),
+                "its standard input held other text".into(),
+            ),
+            (
+                program(self).is_some() && program(self) != program(earlier),
+                format!("it ran {}", program(earlier).unwrap_or_default().display()),
+            ),
             (self.task != earlier.task, format!("it was another task of its scheduler{task}")),
         ];
         parts.into_iter().find_map(|(differs, how)| differs.then_some(how))
     }
 
     pub fn relocate(&mut self, map: &PathMap) {
-        [&mut self.directory].into_iter().chain(&mut self.input).for_each(|path| path.0 = map.apply(path));
+        [&mut self.directory]
+            .into_iter()
+            .chain(&mut self.input)
+            .chain(&mut self.program)
+            .for_each(|path| path.0 = map.apply(path));
     }
 
-    /// The executable, if it can be found.
-    pub fn program(&self) -> Option<PathBuf> {
-        let program = &self.command[0].0;
-        let search = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
-        let places = if program.components().count() > 1 {
-            vec![PathBuf::new()]
-        } else {
-            std::env::split_paths(&search).collect()
-        };
-        let runnable =
-            |path: &PathBuf| path.is_file() && nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok();
-        places.into_iter().map(|place| place.join(program)).find(runnable)
+    pub fn program(&self) -> Option<&Path> {
+        self.program.as_deref()
     }
 
     /// The executable, and each file that the command line names, alone or after an equals sign.
@@ -103,10 +121,38 @@ impl Identity {
         let special = |path: &PathBuf| {
             ["/proc", "/sys", "/dev/fd", "/dev/stdout", "/dev/stderr"].iter().any(|dir| path.starts_with(dir))
         };
-        self.program()
-            .into_iter()
+        self.program
+            .iter()
+            .map(|program| program.0.clone())
             .chain(values)
             .filter(move |path| !special(path))
-            .filter_map(|path| path.canonicalize().ok())
+            .filter_map(|path| std::path::absolute(path).ok())
     }
+}
+
+fn find_program(program: &Path) -> Option<PathBuf> {
+    let search = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
+    let places =
+        if program.components().count() > 1 { vec![PathBuf::new()] } else { std::env::split_paths(&search).collect() };
+    let runnable = |path: &PathBuf| path.is_file() && nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok();
+    std::path::absolute(places.into_iter().map(|place| place.join(program)).find(runnable)?).ok()
+}
+
+/// A shell passes a here-document as a pipe that it has closed, or as a file that it has removed. Neither is consumed.
+fn document() -> Option<blake3::Hash> {
+    let (input, path) = (std::io::stdin(), "/proc/self/fd/0");
+    let (kind, mut hasher) = (std::fs::metadata(path).ok()?, blake3::Hasher::new());
+    if kind.is_file() && kind.nlink() == 0 {
+        hasher.update_reader(std::fs::File::open(path).ok()?).ok()?;
+    } else if kind.file_type().is_fifo() && ckpt_core::sys::ready(&input, 0, Duration::ZERO) & libc::POLLHUP != 0 {
+        let (copy, inlet) = std::io::pipe().ok()?;
+        nix::fcntl::tee(&input, &inlet, i32::MAX as usize, nix::fcntl::SpliceFFlags::SPLICE_F_NONBLOCK)
+            .ok()
+            .filter(|bytes| *bytes > 0)?;
+        drop(inlet);
+        hasher.update_reader(copy).ok()?;
+    } else {
+        return None;
+    }
+    Some(hasher.finalize())
 }

@@ -41,6 +41,8 @@ pub struct Claim {
     /// When the last job to run here was certainly dead, until this owner touches the job's files.
     died: Option<SystemTime>,
     released: bool,
+    /// The supervisor of the job whose directory this is a copy of.
+    original: Option<Task>,
 }
 
 /// A process, told from a later one with the same id by its start time.
@@ -130,6 +132,11 @@ impl Owner {
             && self.claim.as_ref().is_some_and(|claim| !claim.released && claim.keeper.is_some_and(Task::lives))
     }
 
+    fn original(&self) -> Option<Task> {
+        let claim = self.claim.as_ref().filter(|_| self.is_local())?;
+        claim.original.or(Some(claim.supervisor).filter(|_| self.is_copy)).filter(|original| original.lives())
+    }
+
     fn died(&self) -> Option<SystemTime> {
         let claim = self.claim.as_ref().filter(|_| !self.is_copy)?;
         if claim.top.is_some() {
@@ -181,6 +188,7 @@ impl Lease {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists && began.elapsed() < KEEPER_GRACE => continue,
                 created => created.with_context(|| format!("cannot write in {}", dir.name.display()))?,
             };
+            let original = earlier.as_ref().and_then(Owner::original);
             let (supervisor, died) =
                 (Task::of(Pid::this()).context("/proc is not mounted")?, earlier.and_then(|owner| owner.died()));
             let claim = Claim {
@@ -193,6 +201,7 @@ impl Lease {
                 control,
                 died,
                 released: false,
+                original,
             };
             let lease = Self { owners: owners.clone(), generation, file, claim: Mutex::new(claim) };
             lease.update(|_| ()).with_context(|| format!("cannot write in {}", dir.name.display()))?;
@@ -219,9 +228,14 @@ impl Lease {
         ckpt_core::capture::lock(&self.claim).died
     }
 
+    /// The process that still runs the job from which this directory was copied.
+    pub fn original(&self) -> Option<i32> {
+        ckpt_core::capture::lock(&self.claim).original.map(|task| task.0)
+    }
+
     /// From now on a change to the job's files may be this owner's.
     pub fn touching_files(&self) -> Result<()> {
-        self.update(|claim| claim.died = None)
+        self.update(|claim| (claim.died, claim.original) = (None, None))
     }
 
     pub fn running(&self, keeper: Pid, top: Pid) -> Result<()> {

@@ -17,7 +17,6 @@ use ckpt_core::types::PathMap;
 use ckpt_core::witness::Witness;
 use ckpt_restart::Birthright;
 use resume::Resume;
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 /// What they start has its own mounts and namespaces, which a restart could not make again.
@@ -48,9 +47,9 @@ impl Attempt {
         Preload::new(self.sockets.notices.token, &record.identity.directory)
     }
 
-    fn launch(self, command: &[OsString], identity: Identity, options: &Options) -> Result<u8> {
+    fn launch(self, run: &Run, identity: Identity) -> Result<u8> {
         let mut record = Record::new(identity);
-        record.begin_attempt(options)?;
+        record.begin_attempt(&run.options)?;
         // A misspelt command must not cost the earlier run its checkpoints.
         if record.identity.program().is_some() {
             let earlier = self.dir.store.ids()?;
@@ -64,7 +63,8 @@ impl Attempt {
         record.identity.named_files().for_each(|file| witness.reading(&file, false));
         self.lease.touching_files()?;
         let (job, keeper) = ckpt_restart::launch(
-            command,
+            (&run.command, record.identity.program()),
+            run.cpu,
             &self.birthright,
             Inherited::all()?,
             self.preload(&record)?,
@@ -126,7 +126,7 @@ pub fn run(run: Run) -> Result<u8> {
     let Some(earlier) =
         earlier.filter(|earlier| if earlier.has_finished() { wish == Earlier::Resume } else { has_checkpoints })
     else {
-        return attempt.launch(&run.command, identity, &run.options);
+        return attempt.launch(&run, identity);
     };
     ensure!(
         wish == Earlier::Resume,

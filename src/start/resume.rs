@@ -61,7 +61,14 @@ impl Resume {
             bail!("{name} holds no checkpoint {from}; `ckpt list` shows those that it does");
         }
         record.begin_attempt(options)?;
+        let home = record.identity.directory.clone();
         record.identity.relocate(&self.moved);
+        if let Some(original) = attempt.lease.original().filter(|_| home == record.identity.directory) {
+            bail!(
+                "{name} is a copy, and its job still runs in {} under pid {original}; name the copy's own files with --map OLD=NEW",
+                home.display()
+            );
+        }
         let is_current =
             |id: &CheckpointId| !dir.summary(*id).is_ok_and(|summary| record.is_left_behind(summary.segment));
         let candidates =

@@ -24,7 +24,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -53,6 +53,8 @@ enum Event {
     /// Nothing if the keeper was killed.
     Ended(Option<ExitStatus>),
     Superseded,
+    /// No checkpoint can be restarted any more.
+    Unprotected,
 }
 
 /// What all threads share.
@@ -65,6 +67,15 @@ struct Shared {
     /// Whether a `SIGTERM` is being answered with a checkpoint.
     terminating: AtomicBool,
     events: Sender<Event>,
+}
+
+impl Shared {
+    fn journalled(&self, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            alert(format_args!("{error:#}; taking one now"));
+            _ = self.events.send(Event::Unprotected);
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -95,7 +106,7 @@ pub fn supervise(dir: JobDir, lease: Lease, sockets: Sockets, record: Record, su
         events: sender,
     });
     let outcome = listen(&shared, sockets).and_then(|()| {
-        let checkpointer = Checkpointer::new(record.segment + 1)?;
+        let checkpointer = Checkpointer::new(record.segment + 1);
         Supervisor { shared: shared.clone(), record, checkpointer }.run(&events)
     });
     if outcome.is_err() {
@@ -128,6 +139,7 @@ fn take_requests(control: &Listener, shared: &Shared) {
             _ = Asker::accept(control, left).map(|(request, asker)| shared.events.send(Event::Request(request, asker)));
         }
         shared.lease.renew();
+        _ = shared.witness.try_lock().map(|mut witness| shared.journalled(witness.journal.yield_space()));
         let requests = Asker::collect(&shared.dir, shared.lease.generation)
             .into_iter()
             .map(|(request, asker)| Event::Request(request, asker));
@@ -147,7 +159,7 @@ impl Supervisor {
                 |due| events.recv_timeout(due.saturating_duration_since(Instant::now())),
             );
             let (reason, asker) = match heard {
-                Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => (Reason::Interval, None),
+                Ok(Event::Unprotected) | Err(_) => (Reason::Interval, None),
                 Ok(Event::Request(Request::Checkpoint { stop }, asker)) => (Reason::Asked { stop }, Some(asker)),
                 Ok(Event::Terminate) => (Reason::Terminated, None),
                 Ok(Event::Request(Request::Prune { keep }, asker)) => {

@@ -1,11 +1,13 @@
 //! Answers the notices that the job's agents send. The job waits for each, so this thread does nothing else.
 
 use super::Shared;
-use crate::output::alert;
-use ckpt_abi::notice::{Notice, TERMINATE};
+use ckpt_abi::notice::{Notice, START, TERMINATE};
 use ckpt_core::capture::lock;
+use ckpt_core::freeze::hook_next_program;
+use ckpt_core::proc;
 use ckpt_core::sys::{self, Listener, Peer};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::Pid;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -14,6 +16,10 @@ use zerocopy::FromBytes;
 /// How long a process's `SIGTERM` is held back, in case the supervisor is about to be sent one too.
 const HOLD: Duration = Duration::from_millis(300);
 const HOLD_POLL: u16 = 20;
+
+fn answer(socket: &OwnedFd) {
+    _ = sys::send(socket, &[0], &[], libc::MSG_DONTWAIT);
+}
 
 pub fn serve(listener: &Listener, shared: &Shared) {
     // Connections whose notices have yet to come, and threads that wait with a `SIGTERM`.
@@ -29,7 +35,7 @@ pub fn serve(listener: &Listener, shared: &Shared) {
         let (has_caller, has_closes) =
             (sources[0].any() == Some(true), closes.is_some() && sources[1].any() == Some(true));
         if has_closes {
-            _ = lock(&shared.witness).journal.catch_up().inspect_err(|error| alert(format_args!("{error:#}")));
+            shared.journalled(lock(&shared.witness).catch_up());
         }
         connected.extend(has_caller.then(|| listener.accept_waiting()).flatten());
         for (socket, peer) in std::mem::take(&mut connected) {
@@ -45,14 +51,19 @@ pub fn serve(listener: &Listener, shared: &Shared) {
                     held.extend((!shared.job.has_inner(notice.detail)).then(|| (socket, Instant::now())));
                     continue;
                 }
+                Some((notice, _)) if notice.kind == START => {
+                    let is_caller = |thread: &Pid| proc::inner_id(*thread).is_ok_and(|inner| inner == notice.detail);
+                    let thread = proc::threads(peer.pid).into_iter().find(is_caller).unwrap_or(peer.pid);
+                    hook_next_program(peer.pid, thread, &shared.job.preload.settings, || answer(&socket));
+                }
                 Some((notice, paths)) => {
                     let mut witness = lock(&shared.witness);
-                    _ = witness.hear(peer.pid, notice, paths).inspect_err(|error| alert(format_args!("{error:#}")));
+                    shared.journalled(witness.hear(peer.pid, notice, paths));
                     closes = closes.or_else(|| witness.journal.events()?.try_clone_to_owned().ok());
                 }
                 None => {}
             }
-            _ = sys::send(&socket, &[0], &[], libc::MSG_DONTWAIT);
+            answer(&socket);
         }
         held.retain(|(_, since)| since.elapsed() < HOLD || shared.terminating.load(Relaxed));
     }

@@ -1,4 +1,4 @@
-/* unsavable userfaultfd|seccomp: takes on, in stage 1, something that no checkpoint can hold. Stage 3 closes the
+/* unsavable userfaultfd|seccomp|connection: takes on, in stage 1, something that no checkpoint can hold. Stage 3 closes the
  * userfaultfd; a filter stays for good. */
 #include "stages.h"
 #include <linux/filter.h>
@@ -11,11 +11,21 @@ static void install_filter(void) {
     OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){1, &allow}));
 }
 
+static void leave_caller_waiting(void) {
+    struct sockaddr address = {AF_UNIX, "listener"};
+    int listener = OK(socket(AF_UNIX, SOCK_STREAM, 0));
+    OK(bind(listener, &address, sizeof address));
+    OK(listen(listener, 1));
+    OK(connect(OK(socket(AF_UNIX, SOCK_STREAM, 0)), &address, sizeof address));
+}
+
 int main(int argc, char **argv) {
     int fd = -1;
     while (next_stage()) {
         if (stage == 1 && !strcmp(argv[1], "seccomp"))
             install_filter();
+        else if (stage == 1 && !strcmp(argv[1], "connection"))
+            leave_caller_waiting();
         else if (stage == 1)
             fd = OK(syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY));
         if (stage == 3)

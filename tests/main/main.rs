@@ -13,6 +13,7 @@ mod memory;
 mod processes;
 mod real_programs;
 mod rollback;
+mod scripts;
 mod signals;
 mod threads;
 mod waits;

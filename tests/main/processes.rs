@@ -25,3 +25,27 @@ fn static_program_is_kept() {
     sandbox.compile("test-programs/processes/static_program_is_kept.c", "-static");
     two_crashes(&sandbox);
 }
+
+#[test]
+fn static_programs_files_are_put_back() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("test-programs/rollback/reopened_log_has_each_line_once.c", "-static");
+    two_crashes(&sandbox);
+}
+
+fn go_job(cgo: u8) {
+    let sandbox = Sandbox::new();
+    let source = sandbox.import("tests/jobs/ledger.go");
+    sandbox.succeed(&format!("env CGO_ENABLED={cgo} GOCACHE=\"$PWD/cache\" /usr/bin/go build -o job {source}"));
+    two_crashes(&sandbox);
+}
+
+#[test]
+fn static_go_program_is_kept_and_its_files_are_put_back() {
+    go_job(0);
+}
+
+#[test]
+fn dynamic_go_program_is_kept_and_its_files_are_put_back() {
+    go_job(1);
+}

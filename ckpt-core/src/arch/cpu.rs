@@ -1,8 +1,10 @@
 //! The instruction sets that a job may have chosen to use.
 
+use minicbor::{Decode, Encode};
 use std::arch::is_x86_feature_detected;
 use std::arch::x86_64::__cpuid_count;
 use std::collections::BTreeSet;
+use std::str::FromStr;
 
 macro_rules! detected {
     ($($feature:tt)*) => {
@@ -21,4 +23,72 @@ pub fn features() -> BTreeSet<String> {
     );
     let tiles = ("amx-tile", __cpuid_count(7, 0).edx >> 24 & 1 != 0);
     common.into_iter().chain([tiles]).filter(|(_, present)| *present).map(|(name, _)| name.to_owned()).collect()
+}
+
+/// An x86-64 level that a job is kept to, so that it can move to older processors.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Level {
+    #[n(2)]
+    V2,
+    #[n(3)]
+    V3,
+    #[n(4)]
+    V4,
+}
+
+impl Level {
+    pub fn features(self) -> BTreeSet<String> {
+        let added = [
+            (Self::V2, "sse3 ssse3 sse4.1 sse4.2 popcnt cmpxchg16b"),
+            (Self::V3, "avx avx2 bmi1 bmi2 f16c fma lzcnt movbe"),
+            (Self::V4, "avx512f avx512bw avx512cd avx512dq avx512vl"),
+        ];
+        added
+            .into_iter()
+            .filter(|(level, _)| *level <= self)
+            .flat_map(|(_, names)| names.split(' '))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    /// The variables that keep glibc, OpenBLAS, MKL and oneDNN to this level.
+    pub fn environment(self) -> [(&'static str, String); 4] {
+        let masked = [
+            (Self::V4, "-RTM,-XSAVEC"),
+            (Self::V3, "-AVX512F,-AVX512BW,-AVX512CD,-AVX512DQ,-AVX512VL"),
+            (Self::V2, "-AVX,-AVX2,-BMI1,-BMI2,-FMA,-FMA4,-LZCNT,-MOVBE,-AVX_Fast_Unaligned_Load"),
+        ];
+        let masked: Vec<&str> =
+            masked.into_iter().filter(|(level, _)| self <= *level).map(|(_, names)| names).collect();
+        let earlier = std::env::var("GLIBC_TUNABLES").map(|earlier| earlier + ":").unwrap_or_default();
+        let [openblas, mkl, onednn] = match self {
+            Self::V2 => ["Nehalem", "SSE4_2", "SSE41"],
+            Self::V3 => ["Haswell", "AVX2", "AVX2"],
+            Self::V4 => ["SkylakeX", "AVX512", "AVX512_CORE"],
+        };
+        [
+            ("GLIBC_TUNABLES", format!("{earlier}glibc.cpu.hwcaps={}", masked.join(","))),
+            ("OPENBLAS_CORETYPE", openblas.into()),
+            ("MKL_ENABLE_INSTRUCTIONS", mkl.into()),
+            ("ONEDNN_MAX_CPU_ISA", onednn.into()),
+        ]
+    }
+}
+
+impl FromStr for Level {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let levels = [("x86-64-v2", Self::V2), ("x86-64-v3", Self::V3), ("x86-64-v4", Self::V4)];
+        let found = levels.into_iter().find(|(own, _)| name.trim().eq_ignore_ascii_case(own));
+        let (_, level) = found.ok_or("write x86-64-v2, x86-64-v3 or x86-64-v4")?;
+        missing(&level.features()).map_or(Ok(level), |missing| Err(format!("this processor lacks {missing}")))
+    }
+}
+
+/// Those of `wanted` that this processor lacks, if there are any.
+pub fn missing(wanted: &BTreeSet<String>) -> Option<String> {
+    let missing: Vec<String> = wanted.difference(&features()).cloned().collect();
+    (!missing.is_empty()).then(|| missing.join(", "))
 }

@@ -277,10 +277,8 @@ impl Position {
                 _ => (registers[RAX], registers[RIP]) = (call.number as u64, registers[RIP] - SYSCALL_BYTES),
             }
         }
-        // What the hook told the supervisor about this call belongs to the time before the checkpoint.
-        if let Some(site) = agent.site(registers[RIP]) {
-            registers[RIP] = site.reentry;
-        }
+        // The site may be newly hooked, or its hook may have announced the call before the checkpoint.
+        registers[RIP] = agent.hooked_place(registers[RIP]).unwrap_or(registers[RIP]);
         registers
     }
 }

@@ -25,11 +25,6 @@ pub fn near_jump(from: u64, to: u64) -> Vec<u8> {
     [&[0xe9][..], &(to.wrapping_sub(from + 5) as u32).to_le_bytes()].concat()
 }
 
-/// Code that jumps anywhere.
-pub fn far_jump(to: u64) -> Vec<u8> {
-    [&[0xff, 0x25, 0, 0, 0, 0][..], &to.to_le_bytes()].concat()
-}
-
 /// Leaves this program for an agent's entry point, on the agent's stack.
 ///
 /// # Safety

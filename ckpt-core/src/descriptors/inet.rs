@@ -140,6 +140,10 @@ impl Socket {
             IPPROTO_TCP => Self::tcp_state(fd, own, remote, ours)?,
             protocol => bail!("it is a socket of IP protocol {protocol}, which cannot be saved"),
         };
+        // Otherwise what a crash leaves of its connections would keep the port from its restart for a minute.
+        if matches!(state, State::Listening(_) | State::Connected { .. }) {
+            sys::set_option(fd, SOL_SOCKET, SO_REUSEADDR, &1)?;
+        }
         Ok(Self { id: held.id, local: own, remote, state, options: Options::capture(fd) })
     }
 

@@ -65,7 +65,7 @@ impl Resource for Opened {
             let target = if KERNEL_FILE_SYSTEMS.contains(&held.file_system()) {
                 Target::Kernel((&with_ids(&held.link, |inner| capture.job.known(inner).0)).into())
             } else if held.file.is_file() {
-                Target::File(capture.files.opened(&held.fd, held.flags, false)?)
+                Target::File(capture.files.opened(&held.fd, held.flags)?)
             } else if held.file.is_dir() && held.file.nlink() == 0 {
                 Target::RemovedDirectory
             } else {
@@ -79,8 +79,8 @@ impl Resource for Opened {
         let flags = restore.image.descriptions[self.id.0].flags;
         let file = match &self.target {
             Target::File(file) => {
-                if flags & libc::O_APPEND != 0 {
-                    restore.witness.journal.held_open(restore.files.path(*file)?);
+                if flags & libc::O_APPEND != 0 || flags & libc::O_ACCMODE == libc::O_RDWR {
+                    restore.witness.journal.held_open(restore.files.path(*file)?, flags & libc::O_APPEND != 0);
                 }
                 restore.files.open(*file, flags)?
             }

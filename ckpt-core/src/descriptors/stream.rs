@@ -22,6 +22,8 @@ use std::path::Path;
 pub struct Inherited {
     pub number: RawFd,
     pub fd: OwnedFd,
+    /// Whether it came in append mode, which means that others may write to it. `make` turns that mode on for itself.
+    appends: bool,
 }
 
 impl Inherited {
@@ -31,7 +33,8 @@ impl Inherited {
             // SAFETY: no other thread runs yet, and a number that is no longer open only makes the call fail.
             let fd = unsafe { BorrowedFd::borrow_raw(number) };
             fcntl(fd, FcntlArg::F_GETFD).ok().filter(|flags| flags & FdFlag::FD_CLOEXEC.bits() == 0)?;
-            Some(fd.try_clone_to_owned().map(|fd| Self { number, fd }))
+            let appends = fcntl(fd, FcntlArg::F_GETFL).ok()? & libc::O_APPEND != 0;
+            Some(fd.try_clone_to_owned().map(|fd| Self { number, fd, appends }))
         });
         Ok(inherited.collect::<Result<_, _>>()?)
     }
@@ -108,7 +111,7 @@ impl Resource for Stream {
             if let Some(given) =
                 capture.job.inherited.iter().find(|given| given.number == number && held.file.is_file())
             {
-                file = Some((capture.files.opened(&given.fd, held.flags, true)?, held.info.number("pos")?));
+                file = Some((capture.files.stream(&given.fd, held.flags, given.appends)?, held.info.number("pos")?));
             }
             let shares = |other: &&&Held| {
                 other.id < held.id && sys::compare_descriptions(&other.fd, &held.fd).is_ok_and(|order| order.is_eq())
@@ -126,7 +129,9 @@ impl Resource for Stream {
         {
             let fd = self.continue_file(file, description.flags, restore)?;
             restore.inherited.retain(|given| given.number != self.number);
-            restore.inherited.push(Inherited { number: self.number, fd: fd.try_clone()? });
+            let appends =
+                restore.image.files.get(file.0.0).is_some_and(|file| file.role == Role::Stream { shared: true });
+            restore.inherited.push(Inherited { number: self.number, fd: fd.try_clone()?, appends });
             return Ok(vec![(self.id, fd)]);
         }
         let Some(given) = given.filter(|given| self.number <= 2 || given.is_stream()) else {

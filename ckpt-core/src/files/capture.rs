@@ -54,7 +54,8 @@ struct Usage {
     seeks: bool,
     mapped_for_writing: bool,
     executable: bool,
-    stream: bool,
+    /// For a standard stream that is written, whether others may write to it too.
+    stream: Option<bool>,
     scratch: bool,
     /// Its state when the job read it.
     input: Option<Stamp>,
@@ -110,27 +111,31 @@ impl Files {
         self.enter((file.dev(), file.ino()), new)
     }
 
-    /// Enters a file that is open. `fd` is ours, and stays open while the job is frozen; for a stream, until it ends.
-    pub fn opened(&mut self, fd: impl AsFd, flags: i32, stream: bool) -> Result<FileId> {
+    /// Enters a file that is open. `fd` is ours, and stays open while the job is frozen.
+    pub fn opened(&mut self, fd: impl AsFd, flags: i32) -> Result<FileId> {
         let reach = proc::own(&fd);
         let (link, file) = (fs::read_link(&reach)?, fs::metadata(&reach)?);
         let name = name_of(&link, file.ino()).map(|(name, _)| name);
         let (id, usage) = self.enter_named(name.as_deref().unwrap_or(&without_deleted(&link)), &file);
         let access = if flags & libc::O_PATH != 0 { libc::O_RDONLY } else { flags & libc::O_ACCMODE };
         let (writes, appends) = (access != libc::O_RDONLY, flags & libc::O_APPEND != 0);
-        if usage.reach.is_none() || stream {
-            usage.reach = Some(reach);
-        }
+        usage.reach.get_or_insert(reach);
         usage.named &= name.is_some();
-        usage.seals =
-            link.starts_with("/").then(|| fcntl(&fd, FcntlArg::F_GET_SEALS).ok()).flatten().filter(|_| is_memfd(&link));
+        usage.seals = is_memfd(&link).then(|| fcntl(&fd, FcntlArg::F_GET_SEALS).ok()).flatten();
         usage.held = true;
         usage.writes |= writes;
         usage.seeks |= writes && !appends;
         usage.rewrites |= access == libc::O_RDWR && !appends;
-        usage.stream |= stream && writes;
-        if stream && !writes {
-            usage.input = Some(usage.stamp);
+        Ok(id)
+    }
+
+    /// Enters a standard stream, before any other use of its file. `fd` stays open until the job ends.
+    pub fn stream(&mut self, fd: impl AsFd, flags: i32, shared: bool) -> Result<FileId> {
+        let id = self.opened(fd, flags)?;
+        let usage = &mut self.usages[id.0];
+        match flags & libc::O_ACCMODE {
+            libc::O_RDONLY => usage.input = Some(usage.stamp),
+            _ => usage.stream = Some(shared && usage.stream != Some(false)),
         }
         Ok(id)
     }
@@ -187,13 +192,20 @@ impl Files {
         self.by_inode.get(&(file.dev(), file.ino())).copied()
     }
 
-    /// Enters an input, as it was when the job read it.
-    pub fn read_earlier(&mut self, path: &Path, then: Stamp) {
-        let key = fs::metadata(path).map(|now| Stamp::of(&now)).ok().filter(|now| now.resembles(&then));
-        let new = || Usage { path: path.to_owned(), stamp: key.unwrap_or(then), named: true, ..Usage::default() };
-        // An input that has changed already gets an entry of its own, beside any for the file as it is now.
-        let key = key.map_or((u64::MAX, self.usages.len() as u64), |now| (now.device, now.inode));
-        self.enter(key, new).1.input = Some(then);
+    /// Whether the job has a descriptor through which it can write to this file.
+    pub fn is_written(&self, path: &Path) -> bool {
+        path.metadata().ok().and_then(|file| self.find(&file)).is_some_and(|id| self.usages[id.0].writes)
+    }
+
+    /// Enters an input, as it was when the job read it. A name that is not `real` may lead elsewhere by the restart.
+    pub fn read_earlier(&mut self, path: &Path, then: Stamp, real: bool) {
+        let now = fs::metadata(path).map(|now| Stamp::of(&now)).ok().filter(|now| now.resembles(&then));
+        let new = || Usage { path: path.to_owned(), stamp: now.unwrap_or(then), named: true, ..Usage::default() };
+        // Such a name, or an input that has changed already, gets an entry beside any for the file as it is now.
+        let key = now.filter(|_| real).map_or((u64::MAX, self.usages.len() as u64), |now| (now.device, now.inode));
+        if real || !self.is_written(path) {
+            self.enter(key, new).1.input = Some(then);
+        }
     }
 
     /// Enters a file that the job has made on this node's own disk, and that another node would lack.
@@ -220,7 +232,7 @@ impl Files {
                 Some(usage.save(role, kind?, &covered, saver))
             });
             known.expected.extend(lasting.zip(content));
-            let input = usage.input.is_some_and(|then| then.resembles(&usage.stamp));
+            let input = usage.stream.is_none() && usage.input.is_some_and(|then| then.resembles(&usage.stamp));
             File {
                 path: (&usage.path).into(),
                 mode: usage.mode & 0o7777,
@@ -256,8 +268,8 @@ impl Usage {
                 whole,
             );
         }
-        if self.stream {
-            return (Role::Stream { shared: !self.seeks }, readable().then_some(Kind::Stored), whole);
+        if let Some(shared) = self.stream {
+            return (Role::Stream { shared }, readable().then_some(Kind::Stored), whole);
         }
         let rewritable = self.rewrites || self.mapped_for_writing || self.scratch;
         if rewritable || self.writes {
@@ -352,11 +364,14 @@ impl Unsynced {
         }
         match fs::File::open(path) {
             Ok(file) if self.files.len() < FEW => _ = self.files.insert(path.to_owned(), file),
-            opened => {
-                let any = opened.or_else(|_| fs::File::open(path.parent().unwrap_or(path)));
-                self.systems.extend(any.map(|file| (found.dev(), (path.to_owned(), file.into()))));
-            }
+            _ => self.add_file_system(path),
         }
+    }
+
+    /// Takes everything on the same file system as `path`.
+    pub fn add_file_system(&mut self, path: &Path) {
+        let Ok(any) = fs::File::open(path).or_else(|_| fs::File::open(path.parent().unwrap_or(path))) else { return };
+        self.systems.extend(any.metadata().map(|found| (found.dev(), (path.to_owned(), any.into()))));
     }
 
     pub fn sync(self) -> Result<()> {

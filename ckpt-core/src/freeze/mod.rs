@@ -3,6 +3,7 @@
 //! Threads get there by ptrace ([`traced`]), or by a signal where that is denied ([`signalled`]). From then on there is
 //! one way of capturing a process.
 
+mod hook;
 mod inject;
 mod signalled;
 mod traced;
@@ -18,12 +19,15 @@ use crate::remote::{Remote, Seat};
 use crate::sys::Listener;
 use crate::types::{Span, busy};
 use anyhow::{Context as _, Result, bail};
+use ckpt_abi::settings::Settings;
 use nix::unistd::Pid;
 use std::collections::{HashMap, HashSet};
 use std::os::fd::RawFd;
-use std::sync::Arc;
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use tracer::Tracer;
+
+pub use hook::{hook_next_program, is_go};
 
 /// How long a process may take to stop. One that takes longer is usually waiting for a file server.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -85,7 +89,7 @@ impl Member {
 }
 
 /// A job that stands still. Parents come before their children.
-pub struct Frozen(pub Vec<Member>);
+pub struct Frozen(pub Vec<Member>, #[expect(dead_code, reason = "it is only held")] MutexGuard<'static, ()>);
 
 impl Frozen {
     pub fn live(&self) -> impl Iterator<Item = &Parked> {
@@ -105,26 +109,26 @@ impl Frozen {
     }
 }
 
+/// Held by whoever is tracing.
+static TURN: Mutex<()> = Mutex::new(());
+
+#[derive(Default)]
 pub struct Freezer {
-    tracer: Arc<Tracer>,
     /// The call that each thread was last seen in. After one stop the kernel shows only `restart_syscall`.
     calls: HashMap<Pid, (i64, Registers)>,
 }
 
 impl Freezer {
-    pub fn new() -> Result<Self> {
-        Ok(Self { tracer: Arc::new(Tracer::new()?), calls: HashMap::new() })
-    }
-
     /// Stops every descendant of `keeper`. Call it on a thread that ends with the checkpoint: that lets go of any
     /// thread that never stopped.
     ///
     /// A parent stops before its children are looked for, so none is missed, and a child of `vfork` runs on until
     /// its parent can stop.
-    pub fn freeze(&mut self, keeper: Pid) -> Result<Frozen> {
-        self.tracer.keep_running();
+    pub fn freeze(&mut self, keeper: Pid, settings: &Settings) -> Result<Frozen> {
+        let turn = crate::capture::lock(&TURN);
+        Tracer::get()?.keep_running();
         let earlier = std::mem::take(&mut self.calls);
-        let (mut frozen, mut seen) = (Frozen(Vec::new()), HashSet::new());
+        let (mut frozen, mut seen) = (Frozen(Vec::new(), turn), HashSet::new());
         let (namespaces, began) = (namespaces(keeper), Instant::now());
         // A process that ends hands its children to an ancestor that has been looked at already, hence the rounds.
         loop {
@@ -138,7 +142,8 @@ impl Freezer {
                 }
                 let name = || describe(pid);
                 match self.stop(pid, &namespaces, &earlier).with_context(name)? {
-                    Some(parked) => {
+                    Some(mut parked) => {
+                        hook::own_calls(&mut parked.remote, settings).with_context(name)?;
                         waiting.extend(proc::children(pid));
                         frozen.0.push(Member::Live(Box::new(parked)));
                     }
@@ -171,7 +176,7 @@ impl Freezer {
             bail!("it is in a {kind} namespace of its own, as in a container; start ckpt-run inside the container");
         }
         let (listener, deadline) = (Listener::new()?, Instant::now() + PATIENCE);
-        let mut parked = match traced::park(pid, &self.tracer, &listener, deadline, earlier, &mut self.calls) {
+        let mut parked = match traced::park(pid, Tracer::get()?, &listener, deadline, earlier, &mut self.calls) {
             Err(error) if error.is::<traced::Denied>() => signalled::park(pid, &listener, deadline),
             traced => traced,
         };
@@ -242,5 +247,8 @@ fn awaits_agent(task: Pid, areas: &[Area]) -> bool {
 
 fn overdue<T>(task: Pid) -> Result<T> {
     let state = Fields::read(task, "status").ok().and_then(|status| status.get("State").map(str::to_owned));
-    busy!("thread {task} did not stop within {PATIENCE:?}; its state is {}", state.unwrap_or_default())
+    busy!(
+        "thread {task} did not come to a place where it can be saved within {PATIENCE:?}; its state is {}",
+        state.unwrap_or_default()
+    )
 }

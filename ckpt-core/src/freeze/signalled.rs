@@ -25,6 +25,10 @@ pub fn park(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<P
     loop {
         let Some(parked) = gather(pid, listener, deadline)? else { return Ok(None) };
         let straggler = parked.threads.iter().find(|thread| !thread.position.is_settled(&parked.remote.agent));
+        parked
+            .remote
+            .agent
+            .linger(&parked.remote.memory, if straggler.is_some() { parked.threads.len() } else { 0 })?;
         match straggler {
             None => return Ok(Some(parked)),
             Some(thread) if Instant::now() > deadline => return overdue(thread.tid),

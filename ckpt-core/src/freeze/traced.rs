@@ -45,7 +45,7 @@ struct Tracee {
 /// The traced threads of a process. Dropping them puts each back as it was, and lets go.
 pub struct Tracees {
     pid: Pid,
-    tracer: Arc<Tracer>,
+    tracer: &'static Tracer,
     stopped: BTreeMap<Pid, Tracee>,
     /// Those of `stopped` that run in the agent.
     away: BTreeSet<Pid>,
@@ -55,14 +55,14 @@ pub struct Tracees {
 
 pub fn park(
     pid: Pid,
-    tracer: &Arc<Tracer>,
+    tracer: &'static Tracer,
     listener: &Listener,
     deadline: Instant,
     earlier: &Calls,
     calls: &mut Calls,
 ) -> Result<Option<Parked>> {
     let (stopped, away) = Default::default();
-    let mut tracees = Tracees { pid, tracer: tracer.clone(), stopped, away, by_signal: false, server: pid };
+    let mut tracees = Tracees { pid, tracer, stopped, away, by_signal: false, server: pid };
     let Some((agent, memory)) = tracees.settle(deadline, earlier)? else { return Ok(None) };
     let server = tracees.server;
     let followers: Vec<Pid> = tracees.threads().filter(|task| *task != server).collect();
@@ -77,8 +77,7 @@ pub fn park(
             _ => tracer.keep_running(),
         }
     };
-    let idle = tracer.clone();
-    let remote = Remote::greet(server, socket, Some(memory), Box::new(move || idle.keep_running()))?;
+    let remote = Remote::greet(server, socket, Some(memory), Box::new(|| tracer.keep_running()))?;
     let (stopped, hold) = (tracees.by_signal, Hold::Traced(tracees));
     let mut parked = Parked {
         pid,
@@ -167,6 +166,7 @@ impl Tracees {
                     !position.is_settled(agent) || vdso.contains(position.registers[RIP]) && !self.by_signal
                 });
             }
+            agent.as_ref().map(|agent| agent.linger(&memory, moving.len())).transpose()?;
             let Some(straggler) = moving.first() else { return Ok(agent.map(|agent| (agent, Arc::new(memory)))) };
             if Instant::now() > deadline {
                 return overdue(*straggler);

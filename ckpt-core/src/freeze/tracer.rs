@@ -3,8 +3,8 @@
 use crate::arch::vector::Vector;
 use nix::errno::Errno;
 use nix::unistd::Pid;
-use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, channel};
+use std::sync::{LazyLock, Mutex};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -19,6 +19,8 @@ pub enum Event {
         by_signal: bool,
     },
     AtSystemCall,
+    /// It has just started another program.
+    Started,
     Gone,
 }
 
@@ -32,7 +34,13 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new() -> std::io::Result<Self> {
+    /// The process's one tracer, which two users at once would take each other's events from.
+    pub fn get() -> std::io::Result<&'static Self> {
+        static TRACER: LazyLock<std::io::Result<Tracer>> = LazyLock::new(Tracer::new);
+        TRACER.as_ref().map_err(|error| error.kind().into())
+    }
+
+    fn new() -> std::io::Result<Self> {
         let (sender, statuses) = channel();
         let reaper = thread::Builder::new().name("reaper".into()).spawn(move || {
             loop {
@@ -49,9 +57,16 @@ impl Tracer {
 
     /// Attaches to a thread and asks it to stop. The kernel lets go of it if the calling thread ends.
     pub fn seize(&self, task: Pid) -> nix::Result<()> {
-        plain(libc::PTRACE_SEIZE, task, (libc::PTRACE_O_TRACESYSGOOD) as u64)?;
-        self.reaper.unpark();
-        interrupt(task)
+        self.attach(task, 0).and_then(|()| interrupt(task))
+    }
+
+    /// Attaches to a thread, which stops when it has started another program.
+    pub fn watch_for_start(&self, task: Pid) -> nix::Result<()> {
+        self.attach(task, libc::PTRACE_O_TRACEEXEC)
+    }
+
+    fn attach(&self, task: Pid, options: i32) -> nix::Result<()> {
+        plain(libc::PTRACE_SEIZE, task, (libc::PTRACE_O_TRACESYSGOOD | options) as u64).map(|()| self.reaper.unpark())
     }
 
     /// The next event. A signal that a thread is about to take is passed on, and the thread is asked again to stop.
@@ -64,6 +79,7 @@ impl Tracer {
                 signal if status >> 16 == libc::PTRACE_EVENT_STOP => {
                     Event::Stopped { by_signal: signal != libc::SIGTRAP }
                 }
+                _ if status >> 16 == libc::PTRACE_EVENT_EXEC => Event::Started,
                 signal if signal == libc::SIGTRAP | 0x80 => Event::AtSystemCall,
                 signal => {
                     _ = interrupt(task).and_then(|()| plain(libc::PTRACE_CONT, task, signal as u64));

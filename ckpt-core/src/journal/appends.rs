@@ -1,9 +1,10 @@
-//! Tells whether something outside the job appends to a file that the job appends to.
+//! Tells what the job does to a file that it appends to or updates from what something outside the job does.
 //!
 //! The job announces each time that it opens the file, and inotify reports each close. A file that grows, or is
 //! closed, while the job does not have it open has another writer, on this node or any other.
 
 use super::Appending;
+use crate::files::Stamp;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,11 +19,12 @@ pub struct Appends {
 
 struct Tracked {
     open: u32,
+    appended: bool,
     state: Appending,
 }
 
-fn size(path: &Path) -> u64 {
-    path.metadata().map_or(0, |file| file.len())
+fn stamp(path: &Path) -> Stamp {
+    path.metadata().map(|file| Stamp::of(&file)).unwrap_or_default()
 }
 
 impl Appends {
@@ -39,24 +41,25 @@ impl Appends {
     }
 
     /// The job is about to open a file for writing. Gives the file's state if that has changed.
-    pub fn opening(&mut self, path: &Path, appends: bool) -> Option<Appending> {
-        if appends && !self.files.contains_key(path) {
+    pub fn opening(&mut self, path: &Path, appends: bool, updates: bool) -> Option<Appending> {
+        if (appends || updates) && !self.files.contains_key(path) {
             self.watch(path);
-            self.files.insert(path.to_owned(), Tracked { open: 0, state: Appending::Open });
+            self.files.insert(path.to_owned(), Tracked { open: 0, appended: appends, state: Appending::Open });
         }
         let tracked = self.files.get_mut(path)?;
-        tracked.open += 1;
-        let Appending::Closed(closed_at) = tracked.state else { return None };
-        tracked.state = if appends && size(path) > closed_at { Appending::Shared } else { Appending::Open };
+        (tracked.open, tracked.appended) = (tracked.open + 1, appends);
+        let Appending::Closed(left) = tracked.state else { return None };
+        tracked.state = if appends && stamp(path).size > left.size { Appending::Shared } else { Appending::Open };
         Some(tracked.state)
     }
 
     pub fn known_shared(&mut self, path: &Path) {
-        self.files.insert(path.to_owned(), Tracked { open: 0, state: Appending::Shared });
+        self.files.insert(path.to_owned(), Tracked { open: 0, appended: true, state: Appending::Shared });
     }
 
-    pub fn forget(&mut self, path: &Path) {
-        self.files.remove(path);
+    /// Says whether the file was being followed.
+    pub fn forget(&mut self, path: &Path) -> bool {
+        self.files.remove(path).is_some()
     }
 
     /// Without a watch the file counts as always open, and its tail as the job's.
@@ -78,9 +81,10 @@ impl Appends {
             closes.filter_map(|event| Some(self.directories.get(&event.wd)?.join(event.name?))).collect();
         let changes = closed.into_iter().filter_map(|path| {
             let tracked = self.files.get_mut(&path).filter(|tracked| tracked.state != Appending::Shared)?;
-            tracked.state = match tracked.open {
-                0 => Appending::Shared,
-                1 => Appending::Closed(size(&path)),
+            tracked.state = match (tracked.open, tracked.state) {
+                (0, Appending::Closed(left)) if tracked.appended && stamp(&path).size > left.size => Appending::Shared,
+                (0, _) => return None,
+                (1, _) => Appending::Closed(stamp(&path)),
                 _ => Appending::Open,
             };
             tracked.open = tracked.open.saturating_sub(1);

@@ -40,12 +40,13 @@ enum Was {
     File {
         #[n(0)]
         copy: u64,
-        #[n(1)]
-        linked: bool,
         #[n(2)]
         mode: u32,
         #[n(3)]
         stamp: Stamp,
+        /// Of a copy that is no link.
+        #[n(4)]
+        digest: Option<Bytes>,
     },
     /// A regular file that is only appended to. With a digest, it is one that may be rewritten but was not copied.
     #[n(2)]
@@ -63,17 +64,22 @@ enum Was {
         #[n(0)]
         mode: u32,
     },
-    /// Something that is about to be renamed to `to`, or with an inode, exchanged with it.
+    /// Something that is about to be renamed to `to`, or exchanged with it.
     #[n(5)]
     Moved {
         #[n(0)]
         to: BytePath,
         #[n(1)]
-        exchanged: Option<u64>,
+        exchanged: bool,
+        #[n(2)]
+        inode: u64,
     },
-    /// No change, but a fact about a file that is appended to.
+    /// No change, but a fact about a file that is appended to or may be updated in place.
     #[n(6)]
     Appended(#[n(0)] Appending),
+    /// Something that had this mode.
+    #[n(7)]
+    Mode(#[n(0)] u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -81,9 +87,9 @@ enum Appending {
     /// The job has it open, so there is no telling who wrote what follows.
     #[n(0)]
     Open,
-    /// The job has closed it at this size.
+    /// The job has closed it, and left it like this.
     #[n(1)]
-    Closed(#[n(0)] u64),
+    Closed(#[n(0)] Stamp),
     /// Something outside the job appends to it.
     #[n(2)]
     Shared,
@@ -99,6 +105,15 @@ impl Entry {
         let body = minicbor::to_vec(self)?;
         let length = body.len() as u32;
         Ok([&length.to_le_bytes()[..], &(!length).to_le_bytes(), &body, &check(&body)].concat())
+    }
+
+    fn check_copy(&self, segment: &Path) -> Result<()> {
+        let Was::File { copy, digest: known, .. } = &self.was else { return Ok(()) };
+        let copy = segment.join(copy.to_string());
+        let is_whole = copy.symlink_metadata().is_ok_and(|copy| copy.is_file())
+            && known.as_ref().is_none_or(|known| digest(&copy, u64::MAX).is_ok_and(|found| found == *known));
+        anyhow::ensure!(is_whole, "{} is damaged, so {} cannot be put back", copy.display(), self.path.display());
+        Ok(())
     }
 
     /// The entries of a segment's log, each with its offset. A last entry that a crash has cut short announced nothing that
@@ -154,9 +169,15 @@ pub fn forget_before(dir: &Path, segment: u64) -> Result<()> {
     Ok(())
 }
 
-/// Checks the logs, and gives each segment that is damaged.
+/// Checks the logs and copies, and gives each segment that is damaged.
 pub fn verify(dir: &Path) -> Vec<(u64, anyhow::Error)> {
-    segments(dir).into_iter().filter_map(|(number, path)| Some((number, Entry::read_all(&path).err()?))).collect()
+    segments(dir)
+        .into_iter()
+        .filter_map(|(number, path)| {
+            let check = |(_, entry): &(u64, Entry)| entry.check_copy(&path);
+            Some((number, Entry::read_all(&path).and_then(|entries| entries.iter().try_for_each(check)).err()?))
+        })
+        .collect()
 }
 
 pub(crate) fn repeated(path: &Path, bytes: u64) -> String {

@@ -1,17 +1,20 @@
 //! Writes the journal, one announced change at a time. Only the first touch of a path in a segment costs anything.
 
 use super::appends::Appends;
-use super::{Appending, BROKEN, Entry, LOG, Was, digest};
+use super::{Appending, BROKEN, Entry, LOG, Was, digest, segments};
 use crate::files::{REWRITABLE_LIMIT, Stamp, open_own, sync_parent};
 use crate::types::Bytes;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ckpt_storage::private;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, Metadata};
 use std::io::Write;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+/// Less than this neither fills a disk nor is worth sharing between segments.
+const LARGE: u64 = 1 << 20;
 
 /// How much of what a path held can be brought back.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -31,6 +34,7 @@ pub struct Recorder {
     /// Copies and digests of files that have not changed since they were made, as with inputs that are opened for writing.
     copies: HashMap<Stamp, PathBuf>,
     digests: HashMap<Stamp, Bytes>,
+    has_copies: bool,
 }
 
 struct Segment {
@@ -40,21 +44,27 @@ struct Segment {
     broken: bool,
     count: u64,
     saved: BTreeMap<PathBuf, Saved>,
-    /// Files with several names that have been copied under one of them.
-    copied: HashSet<(u64, u64)>,
+    /// Files with several names that have an entry under one of them, and whether that is a copy.
+    linked: HashMap<(u64, u64), bool>,
 }
 
 impl Recorder {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, segment: None, appends: Appends::default(), copies: HashMap::new(), digests: HashMap::new() }
+        Self {
+            dir,
+            segment: None,
+            appends: Appends::default(),
+            copies: HashMap::new(),
+            digests: HashMap::new(),
+            has_copies: false,
+        }
     }
 
     /// Records later changes in a new segment. The job must be standing still.
     pub fn begin(&mut self, number: u64) {
-        _ = self.catch_up();
-        let (saved, copied) = Default::default();
+        let (saved, linked) = Default::default();
         let dir = self.dir.join(number.to_string());
-        self.segment = Some(Segment { dir, log: None, unsynced: false, broken: false, count: 0, saved, copied });
+        self.segment = Some(Segment { dir, log: None, unsynced: false, broken: false, count: 0, saved, linked });
     }
 
     /// A descriptor that is readable when [`catch_up`](Self::catch_up) has work.
@@ -72,12 +82,15 @@ impl Recorder {
     }
 
     /// Counts a file as open in the job, though no notice has said so.
-    pub fn held_open(&mut self, path: &Path) {
-        self.appends.opening(path, true);
+    pub fn held_open(&mut self, path: &Path, appends: bool) {
+        self.appends.opening(path, appends, true);
     }
 
-    pub fn catch_up(&mut self) -> Result<()> {
-        self.appends.catch_up().into_iter().try_for_each(|(path, state)| self.note(&path, state))
+    /// Tells `closed` of each file that the job has closed since the last call.
+    pub fn catch_up(&mut self, mut closed: impl FnMut(&Path)) -> Result<()> {
+        let changes = self.appends.catch_up();
+        changes.iter().for_each(|(path, _)| closed(path));
+        changes.into_iter().try_for_each(|(path, state)| self.note(&path, state))
     }
 
     /// The job is about to open `path` with flags that can change it.
@@ -91,8 +104,8 @@ impl Recorder {
         if !succeeds {
             return Ok(());
         }
-        self.catch_up()?;
-        let change = writes.then(|| self.appends.opening(path, appends)).flatten();
+        let updates = found.is_some() && !truncates && flags & libc::O_ACCMODE == libc::O_RDWR;
+        let change = writes.then(|| self.appends.opening(path, appends, updates)).flatten();
         self.recording(|recorder, segment| {
             let first = !segment.saved.contains_key(path);
             match found {
@@ -109,36 +122,44 @@ impl Recorder {
         self.recording(|_, segment| if path.symlink_metadata().is_err() { segment.absent(path) } else { Ok(()) })
     }
 
+    pub fn truncating(&mut self, path: &Path) -> Result<()> {
+        let Some(file) = path.symlink_metadata().ok().filter(Metadata::is_file) else { return Ok(()) };
+        self.recording(|recorder, segment| recorder.preserve(segment, path, &file, false, true))
+    }
+
+    pub fn changing_mode(&mut self, path: &Path) -> Result<()> {
+        let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+        self.recording(|_, segment| match segment.saved.get(path) {
+            Some(Saved::Whole) => Ok(()),
+            _ => segment.append(path, Was::Mode(found.mode())),
+        })
+    }
+
     pub fn removing(&mut self, path: &Path) -> Result<()> {
-        self.appends.forget(path);
+        self.forget_closing(path)?;
         self.recording(|recorder, segment| recorder.preserve_removed(segment, path))
+    }
+
+    /// How the job last left the file at `path` says nothing of the next one there.
+    fn forget_closing(&mut self, path: &Path) -> Result<()> {
+        if self.appends.forget(path) { self.note(path, Appending::Open) } else { Ok(()) }
     }
 
     pub fn renaming(&mut self, from: &Path, to: &Path, flags: u32) -> Result<()> {
         let Some(source) = from.symlink_metadata().ok().filter(|_| from != to) else { return Ok(()) };
         let (target, exchanges) = (to.symlink_metadata().ok(), flags & libc::RENAME_EXCHANGE != 0);
-        if target.is_some() && flags & libc::RENAME_NOREPLACE != 0 {
-            return Ok(());
-        }
-        [from, to].into_iter().for_each(|path| self.appends.forget(path));
+        [from, to].into_iter().try_for_each(|path| self.forget_closing(path))?;
         self.recording(|recorder, segment| {
             if !exchanges {
                 recorder.preserve_removed(segment, to)?;
             }
             // A file that the job has written under a temporary name is of no use to a restart.
-            if !exchanges && !source.is_dir() && segment.can_lose(from, &source) {
+            if !exchanges && segment.can_lose(from, &source) {
                 return if target.is_none() { segment.absent(to) } else { Ok(()) };
             }
             // What is under either name has now come from somewhere else.
-            for moved in [from, to] {
-                let below = segment
-                    .saved
-                    .range(moved.to_owned()..)
-                    .map(|(path, _)| path)
-                    .take_while(|path| path.starts_with(moved));
-                below.cloned().collect::<Vec<_>>().iter().for_each(|path| _ = segment.saved.remove(path));
-            }
-            segment.append(from, Was::Moved { to: to.into(), exchanged: exchanges.then(|| source.ino()) })
+            [from, to].into_iter().for_each(|moved| segment.forget_below(moved));
+            segment.append(from, Was::Moved { to: to.into(), exchanged: exchanges, inode: source.ino() })
         })
     }
 
@@ -150,16 +171,44 @@ impl Recorder {
     fn recording(&mut self, record: impl FnOnce(&mut Self, &mut Segment) -> Result<()>) -> Result<()> {
         let Some(mut segment) = self.segment.take_if(|segment| !segment.broken) else { return Ok(()) };
         let recorded = record(self, &mut segment).and_then(|()| segment.sync());
-        if recorded.is_err() {
-            segment.broken = true;
+        self.segment = Some(segment);
+        recorded.map_err(|error| self.give_up(error))
+    }
+
+    /// Gives up the way back to every checkpoint so far, and frees the space that it takes.
+    fn give_up(&mut self, cause: anyhow::Error) -> anyhow::Error {
+        if let Some(segment) = &mut self.segment {
+            (segment.broken, segment.log) = (true, None);
             let mark = segment.dir.with_added_extension(BROKEN);
             _ = private::create_dir(&self.dir)
                 .map(|()| File::options().write(true).create_new(true).mode(0o600).open(&mark));
             sync_parent(&mark);
+            // Damage to a log is the next best mark.
+            if !mark.exists() {
+                _ = fs::write(segment.dir.join(LOG), [u8::MAX; 8]);
+            }
+            segments(&self.dir)
+                .into_iter()
+                .filter(|_| mark.exists())
+                .for_each(|(_, path)| _ = fs::remove_dir_all(path));
         }
-        self.segment = Some(segment);
-        recorded
-            .context("cannot record a change to the job's files, so it cannot be restarted until its next checkpoint")
+        cause.context("cannot keep a way to undo the job's changes to files, so only a new checkpoint can be restarted")
+    }
+
+    /// Fails unless `bytes` can be kept with as much again left for the job.
+    fn ensure_room(&self, bytes: u64) -> Result<()> {
+        let Ok(system) = nix::sys::statvfs::statvfs(self.dir.parent().unwrap_or(&self.dir)) else { return Ok(()) };
+        let reserve = (system.blocks() * system.fragment_size() / 50).clamp(4 << 20, 256 << 20);
+        ensure!(system.blocks_available() * system.fragment_size() > 2 * bytes + reserve, "the disk is nearly full");
+        Ok(())
+    }
+
+    /// The files that the job has removed or replaced must not be what fills its disk.
+    pub fn yield_space(&mut self) -> Result<()> {
+        let Some(Err(error)) = self.has_copies.then(|| self.ensure_room(0)) else { return Ok(()) };
+        let files = segments(&self.dir).into_iter().filter_map(|(_, path)| fs::read_dir(path).ok()).flatten();
+        let held: u64 = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum();
+        if held < LARGE { Ok(()) } else { Err(self.give_up(error)) }
     }
 
     fn preserve(
@@ -177,8 +226,11 @@ impl Recorder {
             () => Saved::Whole,
         };
         // Taking a name back does not undo what is written through it to a file that has other names.
-        let other_names = file.nlink() > 1 && !segment.copied.contains(&(stamp.device, stamp.inode));
-        if segment.saved.get(path).is_some_and(|saved| *saved >= needed) && !other_names {
+        let is_covered = match file.nlink() {
+            1 => segment.saved.get(path).is_some_and(|saved| *saved >= needed),
+            _ => *segment.linked.entry((stamp.device, stamp.inode)).or_default(),
+        };
+        if is_covered {
             return Ok(());
         }
         let was = match needed {
@@ -190,7 +242,7 @@ impl Recorder {
                 Was::Shorter { stamp, digest: Some(known) }
             }
             Saved::Whole => {
-                segment.copied.extend((file.nlink() > 1).then_some((stamp.device, stamp.inode)));
+                segment.linked.entry((stamp.device, stamp.inode)).and_modify(|copied| *copied = true);
                 self.keep(segment, path, file, false)?
             }
         };
@@ -210,14 +262,20 @@ impl Recorder {
             () => Was::Node { mode: found.mode() },
         };
         segment.append(path, was)?;
-        // A directory may not go, and the paths under it need it to be there when they are undone.
-        if !found.is_dir() {
+        // A directory may not go, and whatever takes its place gives the paths under it another meaning.
+        if found.is_dir() {
+            segment.forget_below(path);
+        } else {
             segment.saved.insert(path.to_owned(), Saved::Whole);
         }
         Ok(())
     }
 
     fn keep(&mut self, segment: &mut Segment, path: &Path, file: &Metadata, removing: bool) -> Result<Was> {
+        if file.len() >= LARGE {
+            self.ensure_room(file.len())?;
+        }
+        self.has_copies = true;
         segment.open()?;
         segment.count += 1;
         let (stamp, place) = (Stamp::of(file), segment.dir.join(segment.count.to_string()));
@@ -231,12 +289,13 @@ impl Recorder {
                 .inspect_err(|_| _ = fs::remove_file(&place))
                 .with_context(|| format!("cannot copy {}", path.display()))?;
         }
-        if !linked && stamp.is_settled() && stamp.size >= 1 << 20 {
+        if !linked && stamp.is_settled() && stamp.size >= LARGE {
             self.copies.retain(|earlier, _| earlier.inode != stamp.inode);
             self.copies.insert(stamp, place.clone());
         }
         sync_parent(&place);
-        Ok(Was::File { copy: segment.count, linked, mode: file.mode(), stamp })
+        let digest = (!linked).then(|| digest(&place, u64::MAX)).transpose()?;
+        Ok(Was::File { copy: segment.count, mode: file.mode(), stamp, digest })
     }
 }
 
@@ -257,7 +316,14 @@ impl Segment {
 
     /// Whether what is at a path can go unrecorded. A file with other names must be put back under this one in place.
     fn can_lose(&self, path: &Path, found: &Metadata) -> bool {
-        self.saved.get(path) == Some(&Saved::Whole) && !self.copied.contains(&(found.dev(), found.ino()))
+        !found.is_dir()
+            && self.saved.get(path) == Some(&Saved::Whole)
+            && !self.linked.contains_key(&(found.dev(), found.ino()))
+    }
+
+    fn forget_below(&mut self, top: &Path) {
+        let below = self.saved.range(top.to_owned()..).map(|(path, _)| path).take_while(|path| path.starts_with(top));
+        below.cloned().collect::<Vec<_>>().iter().for_each(|path| _ = self.saved.remove(path));
     }
 
     fn absent(&mut self, path: &Path) -> Result<()> {

@@ -68,7 +68,7 @@ fn change(random: &mut StdRng, work: &Path, recorder: &mut Recorder) {
 
 #[test]
 fn any_sequence_of_changes_is_undone_back_to_any_checkpoint() {
-    for seed in 0..300 {
+    for seed in 0..700 {
         let (top, mut random) = (tempfile::tempdir_in("/dev/shm").unwrap(), StdRng::seed_from_u64(seed));
         let (work, journal) = (top.path().join("work"), top.path().join("journal"));
         fs::create_dir(&work).unwrap();

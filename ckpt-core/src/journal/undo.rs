@@ -16,15 +16,22 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+/// Each with its offset in the log.
+type Entries = Vec<(u64, Entry)>;
+
 /// All that the job has done to its files since a checkpoint.
 #[derive(Default)]
 pub struct History {
-    /// Oldest first, each with its entries and their offsets.
-    segments: Vec<(u64, PathBuf, Vec<(u64, Entry)>)>,
+    /// Oldest first, each with its number and directory.
+    segments: Vec<(u64, PathBuf, Entries)>,
     touched: HashSet<PathBuf>,
     /// The paths whose state on disk says nothing about one entry, because they have been renamed or have several.
     reused: HashSet<PathBuf>,
     shared: HashSet<PathBuf>,
+    /// How the job last left the files that it has closed.
+    closed: HashMap<PathBuf, Stamp>,
+    /// The inodes that the job has renamed away from paths that it has not used since.
+    vacated: HashMap<PathBuf, u64>,
     died: Option<SystemTime>,
 }
 
@@ -38,7 +45,7 @@ impl History {
         trust: Trust,
         died: Option<SystemTime>,
     ) -> Result<Self> {
-        let (mut history, mut appending) = (Self { died, ..Self::default() }, HashMap::new());
+        let (mut history, mut appended) = (Self { died, ..Self::default() }, HashSet::new());
         for (number, segment) in segments(dir).into_iter().filter(|(number, _)| *number >= first) {
             let (log, map) = (segment.join(LOG), map(number));
             [dir, &segment, &log]
@@ -50,30 +57,37 @@ impl History {
                 path.0 = map.apply(path);
                 match was {
                     Was::Appended(Appending::Shared) => _ = history.shared.insert(path.0.clone()),
-                    Was::Appended(state) => _ = appending.insert(path.0.clone(), *state),
-                    Was::Moved { to, .. } => {
+                    Was::Appended(Appending::Closed(left)) => _ = history.closed.insert(path.0.clone(), *left),
+                    Was::Appended(Appending::Open) => _ = history.closed.remove(&path.0),
+                    Was::Mode(_) => {}
+                    Was::Moved { to, inode, exchanged } => {
                         to.0 = map.apply(to);
+                        history.vacated.remove(&to.0);
+                        history.vacated.extend((!*exchanged).then(|| (path.0.clone(), *inode)));
                         history.touched.extend([path.0.clone(), to.0.clone()]);
                         history.reused.extend([path.0.clone(), to.0.clone()]);
                     }
                     _ => {
-                        appending.remove(&path.0);
+                        history.closed.remove(&path.0);
+                        history.vacated.remove(&path.0);
+                        appended.extend(
+                            matches!(was, Was::Shorter { digest: None, .. } | Was::Absent)
+                                .then(|| (path.0.clone(), matches!(was, Was::Absent))),
+                        );
                         if !history.touched.insert(path.0.clone()) && !matches!(was, Was::Shorter { .. }) {
                             history.reused.insert(path.0.clone());
                         }
                     }
                 }
-                if matches!(was, Was::Shorter { digest: None, .. }) && history.modified_since_death(path) {
-                    history.shared.insert(path.0.clone());
-                }
             }
             history.segments.push((number, segment, entries));
         }
-        let grown = |(path, state): (PathBuf, Appending)| match state {
-            Appending::Closed(size) if path.metadata().is_ok_and(|file| file.len() > size) => Some(path),
-            _ => None,
+        let grown_since = |(path, is_new): &(PathBuf, bool)| match history.closed.get(path) {
+            Some(left) => path.metadata().is_ok_and(|file| file.len() > left.size),
+            None => !is_new && history.modified_since_death(path),
         };
-        history.shared.extend(appending.into_iter().filter_map(grown));
+        let grown: Vec<PathBuf> = appended.into_iter().filter(grown_since).map(|(path, _)| path).collect();
+        history.shared.extend(grown);
         Ok(history)
     }
 
@@ -100,20 +114,31 @@ impl History {
 
     /// Fails if something cannot be undone. Gives the files that were edited from outside, and will be put back.
     pub(crate) fn check(&self) -> Result<Vec<PathBuf>> {
-        let mut edited = Vec::new();
+        let is_back = |(path, inode): &(&PathBuf, &u64)| {
+            path.symlink_metadata().is_ok_and(|found| found.is_file() && found.ino() != **inode)
+        };
+        let mut edited: Vec<PathBuf> = self.vacated.iter().filter(is_back).map(|(path, _)| path.clone()).collect();
+        let entries = self.segments.iter().flat_map(|(.., entries)| entries);
+        let copied: HashSet<u64> = entries
+            .filter_map(|(_, entry)| if let Was::File { stamp, .. } = entry.was { Some(stamp.inode) } else { None })
+            .collect();
         for (_, segment, entries) in &self.segments {
-            for (_, Entry { path, was }) in entries {
+            for (_, entry @ Entry { path, was }) in entries {
+                entry.check_copy(segment)?;
                 match was {
-                    Was::Shorter { stamp, digest } if !self.is_reused(path) && !self.shared.contains(&path.0) => {
-                        can_cut(path, *stamp, digest.as_ref())?;
+                    _ if self.shared.contains(&path.0) => {}
+                    Was::Shorter { stamp, digest } if !self.is_reused(path) && !copied.contains(&stamp.inode) => {
+                        can_cut(path, *stamp, digest.as_ref())?
                     }
-                    Was::File { copy, linked, stamp, .. } => {
-                        let copy = segment.join(copy.to_string());
-                        let whole = copy
-                            .symlink_metadata()
-                            .is_ok_and(|copy| copy.is_file() && (*linked || copy.len() == stamp.size));
-                        ensure!(whole, "{} is damaged, so {} cannot be put back", copy.display(), path.display());
-                        edited.extend(self.modified_since_death(path).then(|| path.0.clone()));
+                    Was::File { digest: known, .. } => {
+                        let now = || path.metadata().map(|file| Stamp::of(&file));
+                        let since_closed = self.closed.get(&path.0).is_some_and(|left| {
+                            now().is_ok_and(|now| now.inode == left.inode && !left.resembles(&now))
+                        });
+                        let differs = || known.is_none() || digest(path, u64::MAX).ok() != *known;
+                        edited.extend(
+                            ((since_closed || self.modified_since_death(path)) && differs()).then(|| path.0.clone()),
+                        );
                     }
                     _ => {}
                 }
@@ -124,7 +149,7 @@ impl History {
 
     /// Gives the files that are left alone because others append to them.
     pub(crate) fn undo(self, aside: &mut Aside, notes: &mut Vec<String>) -> Result<HashSet<PathBuf>> {
-        let mut left = HashMap::new();
+        let (mut left, mut shared) = (HashMap::new(), self.shared.clone());
         for (_, segment, entries) in self.segments.iter().rev() {
             let mut unsynced = Unsynced::default();
             let forget_from = |offset, unsynced: &mut Unsynced| -> Result<()> {
@@ -137,16 +162,29 @@ impl History {
                 if let Some((next, _)) = entries.get(index + 1).filter(|_| is_rename) {
                     forget_from(*next, &mut unsynced)?;
                 }
-                let earlier_size = match entry.was {
+                let earlier_size = shared.contains(path).then(|| match &entry.was {
                     Was::Absent => Some(0),
                     Was::Shorter { stamp, .. } => Some(stamp.size),
+                    Was::File { stamp, digest: known @ Some(_), .. } => {
+                        (digest(path, stamp.size).ok() == *known).then_some(stamp.size)
+                    }
                     _ => None,
-                };
-                match earlier_size.filter(|_| self.shared.contains(path)) {
+                });
+                match earlier_size.flatten() {
                     Some(size) => _ = left.insert(path, size),
-                    None => entry
-                        .undo(segment, aside, notes)
-                        .with_context(|| format!("cannot put back {}", path.display()))?,
+                    None if matches!(entry.was, Was::Appended(_)) => continue,
+                    None => {
+                        let parents =
+                            [Some(path), if let Was::Moved { to, .. } = &entry.was { Some(&to.0) } else { None }];
+                        let _writable = parents.map(|path| Writable::parent_of(path?));
+                        entry
+                            .undo(segment, aside, notes)
+                            .with_context(|| format!("cannot put back {}", path.display()))?;
+                        // What is at the path now is not what others have been appending to.
+                        if !matches!(entry.was, Was::Mode(_)) {
+                            (_, _) = (shared.remove(path), left.remove(path));
+                        }
+                    }
                 }
                 unsynced.add(path.parent().unwrap_or(path));
                 if is_rename {
@@ -162,7 +200,25 @@ impl History {
             left.into_iter()
                 .map(|(path, size)| repeated(path, path.metadata().map_or(0, |file| file.len().saturating_sub(size)))),
         );
-        Ok(self.shared)
+        Ok(shared)
+    }
+}
+
+/// Makes a directory of this user's writable until it is dropped. The job may have made it read-only last of all.
+struct Writable(PathBuf, Permissions);
+
+impl Writable {
+    fn parent_of(path: &Path) -> Option<Self> {
+        let (directory, mode) = path.parent().and_then(|parent| Some((parent, parent.metadata().ok()?.mode())))?;
+        let opened =
+            mode & 0o700 != 0o700 && fs::set_permissions(directory, Permissions::from_mode(mode | 0o700)).is_ok();
+        opened.then(|| Self(directory.to_owned(), Permissions::from_mode(mode)))
+    }
+}
+
+impl Drop for Writable {
+    fn drop(&mut self) {
+        _ = fs::set_permissions(&self.0, self.1.clone());
     }
 }
 
@@ -200,11 +256,11 @@ impl Entry {
                 }
                 cleared => cleared?,
             },
-            Was::File { copy, linked, mode, stamp } => {
-                let copy = segment.join(copy.to_string());
+            Was::File { copy, mode, stamp, digest: known } => {
+                let (copy, linked) = (segment.join(copy.to_string()), known.is_none());
                 let same_file =
                     |other: u64| found.as_ref().is_some_and(|found| found.is_file() && found.ino() == other);
-                if *linked && same_file(copy.metadata()?.ino())
+                if linked && same_file(copy.metadata()?.ino())
                     || found.as_ref().is_some_and(|found| Stamp::of(found) == *stamp)
                 {
                     return Ok(());
@@ -212,7 +268,7 @@ impl Entry {
                 // Writing in place keeps the file's other names, and the restart's streams, leading to it.
                 if !same_file(stamp.inode) {
                     clear()?;
-                    if *linked && fs::hard_link(&copy, path).is_ok() {
+                    if linked && fs::hard_link(&copy, path).is_ok() {
                         return Ok(());
                     }
                 } else if digest(path, u64::MAX)? != digest(&copy, u64::MAX)? {
@@ -244,14 +300,19 @@ impl Entry {
                 fs::set_permissions(path, Permissions::from_mode(*mode))?;
             }
             // The job's call may have failed, or never have been made.
-            Was::Moved { to, exchanged } => match (exchanged, to.symlink_metadata()) {
-                (Some(inode), Ok(moved)) if moved.ino() == *inode => {
-                    renameat2(AT_FDCWD, &to.0, AT_FDCWD, path, RenameFlags::RENAME_EXCHANGE)?
+            Was::Moved { to, exchanged, inode } => match to.symlink_metadata().map(|moved| moved.ino() == *inode) {
+                Ok(true) if *exchanged => renameat2(AT_FDCWD, &to.0, AT_FDCWD, path, RenameFlags::RENAME_EXCHANGE)?,
+                // In a copy of the directory no inode is the same.
+                Ok(is_there) if !exchanged && found.as_ref().is_none_or(|found| is_there && found.ino() != *inode) => {
+                    clear()?;
+                    fs::rename(&to.0, path).map(|()| sync_parent(to))?;
                 }
-                (None, Ok(_)) if found.is_none() => fs::rename(&to.0, path).map(|()| sync_parent(to))?,
                 _ => {}
             },
-            Was::Node { .. } | Was::Appended(_) => {}
+            Was::Mode(mode) if found.as_ref().is_some_and(|found| !found.is_symlink() && found.mode() != *mode) => {
+                _ = fs::set_permissions(path, Permissions::from_mode(*mode));
+            }
+            Was::Mode(_) | Was::Node { .. } | Was::Appended(_) => {}
         }
         Ok(())
     }

@@ -1,11 +1,12 @@
 //! The vDSO: the kernel's code in every process, whose address libc has noted.
 
-use crate::arch::{far_jump, near_jump};
+use crate::arch::near_jump;
 use crate::call;
 use crate::proc::{self, Area, Memory};
 use crate::remote::Remote;
 use crate::types::{Bytes, PAGE, Span};
 use anyhow::{Context, Result};
+use ckpt_abi::arch::far_jump;
 use goblin::elf::Elf;
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MREMAP_FIXED, MREMAP_MAYMOVE, PROT_EXEC, PROT_READ, PROT_WRITE};
 use minicbor::{Decode, Encode};
@@ -77,7 +78,8 @@ impl Vdso {
             let jump = near_jump(self.code_span.start + offset, table + jumps.len() as u64);
             code[offset as usize..][..jump.len()].copy_from_slice(&jump);
             jumps.extend(
-                new.get(&name).map_or(crate::arch::NOT_IMPLEMENTED.to_vec(), |offset| far_jump(new_base + offset)),
+                new.get(&name)
+                    .map_or(crate::arch::NOT_IMPLEMENTED.to_vec(), |offset| far_jump(new_base + offset).to_vec()),
             );
         }
         for (span, bytes) in [(self.code_span, code), (Span::at(table, PAGE), jumps)] {

@@ -7,9 +7,9 @@ mod timers;
 
 use crate::capture::Capture;
 use crate::descriptors::{Descriptors, Rings};
-use crate::freeze::Parked;
+use crate::freeze::{Parked, is_go};
 use crate::memory::AddressSpace;
-use crate::proc::{self, Area, Fields, Stat};
+use crate::proc::{self, Fields, Stat};
 use crate::remote::room;
 use crate::types::{TaskId, busy};
 use crate::{call, sys};
@@ -68,7 +68,7 @@ pub struct Live {
     /// Whether a signal had stopped it.
     #[n(7)]
     pub stopped: bool,
-    /// Whether its calls pass through the agent. Those of a static or Go program do not.
+    /// Whether its ids and clocks can be translated by the agent. Those of a static or Go program cannot.
     #[n(8)]
     pub hooked: bool,
     /// The stopped children whose stops it has yet to wait for.
@@ -138,13 +138,10 @@ impl Process {
         let rings = Rings::capture(parked, &descriptors, &areas)?;
         let memory = AddressSpace::capture(parked, &areas, &stat, capture)?;
         let (stopped, hooked) =
-            (parked.stopped, !parked.remote.agent.sites.is_empty() && !is_go(parked, &memory, &areas));
+            (parked.stopped, parked.remote.agent.clock_gettime != 0 && !is_go(&parked.remote, &areas));
         let mut unheard_stops = Vec::new();
         for child in stopped_processes {
-            let (inner, flags) = (
-                Fields::read(*child, "status")?.number::<i32>("NSpid")?,
-                libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT,
-            );
+            let (inner, flags) = (proc::inner_id(*child)?, libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT);
             let news = parked.remote.one(call!(SYS_waitid, libc::P_PID, inner, room(128), flags, 0).may_fail())?;
             unheard_stops.extend((news.get::<i32>() != 0).then(|| capture.tasks[child]));
         }
@@ -158,11 +155,4 @@ impl Process {
             capture,
         )
     }
-}
-
-/// Go's linker puts a note at the start of the executable, and its runtime makes system calls itself.
-fn is_go(parked: &Parked, memory: &AddressSpace, areas: &[Area]) -> bool {
-    let headers = areas.iter().find(|area| area.offset == 0 && area.name == memory.executable.0);
-    let page = headers.and_then(|area| parked.remote.memory.bytes(area.span.start, crate::types::PAGE as usize).ok());
-    page.is_some_and(|page| page.windows(8).any(|note| note == b"\x04\0\0\0Go\0\0"))
 }

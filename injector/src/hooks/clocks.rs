@@ -2,7 +2,8 @@
 //! namespace could be made.
 
 use super::{Call, Outcome, ids};
-use crate::libc_text::{Library, Patcher, libraries};
+use crate::library::{Library, libraries};
+use crate::patch::Patcher;
 use crate::sys::{getpid, gettid, sys};
 use crate::{STATE, aliases, settings};
 use ckpt_abi::settings::{Alias, TASK};
@@ -99,6 +100,7 @@ unsafe extern "C" fn read_clock(clock: clockid_t, time: *mut timespec) -> i32 {
         if error != 0 {
             *transmute::<u64, extern "C" fn() -> *mut i32>(ERRNO_LOCATION.load(Relaxed))() = error;
         }
+        super::linger();
         -i32::from(error != 0)
     }
 }

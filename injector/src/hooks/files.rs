@@ -2,8 +2,9 @@
 
 use super::{Call, tell};
 use crate::settings;
-use crate::sys::{string, sys, until_zero};
-use ckpt_abi::notice::{CREATE, Notice, OPEN, REMOVE, RENAME, WATCH};
+use crate::sys::{gettid, string, sys, until_zero};
+use ckpt_abi::elf::{HEAD_BYTES, bypasses_libc};
+use ckpt_abi::notice::{CHANGE_MODE, CREATE, Notice, OPEN, REMOVE, RENAME, START, TRUNCATE, WATCH};
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 use libc::*;
@@ -12,7 +13,8 @@ use libc::*;
 pub const CALLS: &[i64] = &[
     SYS_open, SYS_openat, SYS_openat2, SYS_creat, SYS_truncate, SYS_mkdir, SYS_mkdirat, SYS_mknod, SYS_mknodat,
     SYS_link, SYS_linkat, SYS_symlink, SYS_symlinkat, SYS_unlink, SYS_unlinkat, SYS_rmdir, SYS_rename, SYS_renameat,
-    SYS_renameat2, SYS_chdir, SYS_fchdir, SYS_bind, SYS_inotify_add_watch,
+    SYS_renameat2, SYS_chdir, SYS_fchdir, SYS_bind, SYS_inotify_add_watch, SYS_ftruncate, SYS_chmod, SYS_fchmod,
+    SYS_fchmodat, SYS_fchmodat2, SYS_execve,
 ];
 
 /// Hashes of the paths that this process has reported reading. A collision of slots only costs another notice.
@@ -33,7 +35,11 @@ pub fn announce(call: &Call) {
         SYS_openat2 if c != 0 => (OPEN, unsafe { *(c as *const i32) }, (a, b), nothing),
         SYS_execve => (OPEN, O_RDONLY, (HERE, a), nothing),
         SYS_creat => (OPEN, O_WRONLY | O_CREAT | O_TRUNC, (HERE, a), nothing),
-        SYS_truncate => (OPEN, O_WRONLY | O_TRUNC, (HERE, a), nothing),
+        SYS_truncate => (TRUNCATE, 0, (HERE, a), nothing),
+        SYS_ftruncate if shortens(a, b) => (TRUNCATE, 0, (a, 0), nothing),
+        SYS_chmod => (CHANGE_MODE, 0, (HERE, a), nothing),
+        SYS_fchmod => (CHANGE_MODE, 0, (a, 0), nothing),
+        SYS_fchmodat | SYS_fchmodat2 => (CHANGE_MODE, 0, (a, b), nothing),
         SYS_mkdir | SYS_mknod => (CREATE, 0, (HERE, a), nothing),
         SYS_mkdirat | SYS_mknodat => (CREATE, 0, (a, b), nothing),
         SYS_link | SYS_symlink => (CREATE, 0, (HERE, b), nothing),
@@ -57,10 +63,42 @@ pub fn announce(call: &Call) {
     let news = match kind {
         OPEN if detail & (O_DIRECTORY | O_PATH) != 0 => false,
         OPEN if detail & (O_ACCMODE | O_CREAT | O_TRUNC) == O_RDONLY => is_new_input(first.0 as i32, paths[0]),
+        TRUNCATE | CHANGE_MODE => true,
         _ => !paths[0].is_empty() && paths[0] != b"/dev/null",
     };
     if news && paths.iter().all(|path| path.len() < PATH_MAX as usize) {
         tell(Notice { kind, detail, directories: [first.0 as i32, second.0 as i32] }, paths);
+    }
+    if call.number == SYS_execve && needs_hooking(a) {
+        tell(Notice { kind: START, detail: gettid(), directories: [AT_FDCWD; 2] }, [&[], &[]]);
+    }
+}
+
+/// A program that gains privileges would not get them while it is traced.
+#[inline(never)]
+fn needs_hooking(program: u64) -> bool {
+    let mut head = [0; HEAD_BYTES];
+    // SAFETY: the program passes this to the kernel as a path, and the status is plain integers.
+    unsafe {
+        let mut status: stat = core::mem::zeroed();
+        let runs = sys!(SYS_stat, program, &raw mut status) == 0
+            && status.st_mode & (S_IFMT | S_ISUID | S_ISGID) == S_IFREG
+            && status.st_mode & 0o111 != 0;
+        let file = if runs { sys!(SYS_open, program, O_RDONLY | O_CLOEXEC) } else { -1 };
+        if file >= 0 {
+            sys!(SYS_read, file, head.as_mut_ptr(), head.len());
+            sys!(SYS_close, file);
+        }
+    }
+    bypasses_libc(&head)
+}
+
+/// Fortran truncates a file where it has just written its end, which loses nothing.
+fn shortens(fd: u64, length: u64) -> bool {
+    // SAFETY: the status is plain integers, which the call fills in.
+    unsafe {
+        let mut status: stat = core::mem::zeroed();
+        sys!(SYS_fstat, fd, &raw mut status) == 0 && status.st_nlink > 0 && (length as i64) < status.st_size
     }
 }
 
@@ -78,7 +116,10 @@ fn announce_socket(address: u64, length: usize) {
 
 fn is_new_input(directory: i32, path: &[u8]) -> bool {
     let absolute = path.starts_with(b"/");
-    if absolute && !settings().directory.iter().zip(path).all(|(ours, theirs)| ours == theirs || *ours == 0) {
+    let is_under = |directory: &[u8; 256]| {
+        directory.iter().zip(path).take_while(|(ours, _)| **ours != 0).all(|(ours, theirs)| ours == theirs)
+    };
+    if absolute && !settings().directory.iter().any(is_under) {
         return false;
     }
     let start = if absolute { 1 } else { MOVES.load(Relaxed) << 8 | 2 };

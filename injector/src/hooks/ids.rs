@@ -110,17 +110,14 @@ pub fn translate(given: Call, next: fn(Call) -> Outcome) -> Outcome {
         *arg = real(*arg as i32) as u64;
     }
     let terminal = |request| call.number == SYS_ioctl && second == request as i32 && third != 0;
+    // SAFETY: the program passes this to the kernel as a `sigevent`.
+    let event = || unsafe { (given.args[1] as *const sigevent).as_ref() };
+    let tells_thread = || event().is_some_and(|event| event.sigev_notify == SIGEV_THREAD_ID);
     // An id inside a structure: the argument, the structure's length, and the id's place, both in integers.
     let inner = match call.number {
         _ if terminal(TIOCSPGRP) => Some((2, 1, 0)),
         SYS_fcntl if second == F_SETOWN_EX && third != 0 => Some((2, 2, 1)),
-        // SAFETY: the program passes this to the kernel as a `sigevent`.
-        SYS_timer_create
-            if unsafe { (given.args[1] as *const sigevent).as_ref() }
-                .is_some_and(|event| event.sigev_notify == SIGEV_THREAD_ID) =>
-        {
-            Some((1, 16, 4))
-        }
+        SYS_timer_create if tells_thread() => Some((1, 16, 4)),
         _ => None,
     };
     // The argument that points to an id which the kernel gives back, and the id's place in integers.

@@ -1,4 +1,4 @@
-//! The system calls of libc that pass through the agent.
+//! The system calls that pass through the agent.
 
 mod clocks;
 pub mod exec;
@@ -8,9 +8,10 @@ mod ipc;
 pub mod signals;
 
 use crate::arch::{self, When};
-use crate::libc_text::c_libraries;
-use crate::settings;
+use crate::library::c_libraries;
+use crate::patch::patch;
 use crate::sys::{Socket, insist, part, sys};
+use crate::{STATE, settings};
 use ckpt_abi::arch::{RETRY, SYSCALL};
 use ckpt_abi::notice::Notice;
 use core::sync::atomic::AtomicBool;
@@ -21,6 +22,9 @@ pub static WANTED: [AtomicBool; CALLS] = [const { AtomicBool::new(false) }; CALL
 
 /// Marks a request that is no call but the id of a new task, on its way back to the parent.
 pub const NEW_TASK: u64 = 1 << 32;
+
+/// Marks a call that is only to be announced, and is then made as it is.
+pub const ANNOUNCE_ONLY: u64 = 1 << 33;
 
 /// The registers of a thread at a hooked site.
 #[repr(C)]
@@ -48,7 +52,11 @@ impl Call {
 type Outcome = Option<i64>;
 
 pub extern "C" fn intercept(request: &mut Request) {
-    let call = Call { number: request.rax as i64, args: request.args };
+    let call = Call { number: (request.rax & !ANNOUNCE_ONLY) as i64, args: request.args };
+    if request.rax & ANNOUNCE_ONLY != 0 {
+        request.rax = call.number as u64;
+        return files::announce(&call);
+    }
     let outcome = loop {
         let outcome = match request.rax & NEW_TASK {
             0 if settings().translate_ids != 0 => ids::translate(call, dispatch),
@@ -62,6 +70,17 @@ pub extern "C" fn intercept(request: &mut Request) {
     if let Some(result) = outcome {
         request.rax = result as u64;
         request.resume += SYSCALL.len() as u64;
+        linger();
+    }
+}
+
+/// A thread can be saved only once its hook is done, and one that does little else is never caught there. So while
+/// the supervisor asks, hooks end with a short wait.
+fn linger() {
+    let asked = || STATE.linger.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+    if STATE.linger.load(Relaxed) != 0 && asked() {
+        let millisecond = [0u64, 1_000_000];
+        Call { number: libc::SYS_nanosleep, args: [&raw const millisecond as u64, 0, 0, 0, 0, 0] }.make();
     }
 }
 
@@ -90,7 +109,8 @@ fn want(numbers: &[i64]) {
 }
 
 /// The functions that make the calls which are always hooked. Going over all of libc would slow every `exec`.
-const FUNCTIONS: &[u8] = b"openat64 __open64_nocancel __open_nocancel creat64 truncate64 mkdir mkdirat mknodat \
+const FUNCTIONS: &[u8] = b"openat64 __open64_nocancel __open_nocancel creat64 truncate64 ftruncate64 chmod \
+    fchmod fchmodat mkdir mkdirat mknodat \
     __xmknod __xmknodat link linkat symlink symlinkat unlink unlinkat rmdir rename renameat renameat2 chdir fchdir \
     bind inotify_add_watch execve execveat fexecve __libc_sigaction shmget semget msgget syscall";
 
@@ -101,7 +121,7 @@ pub fn at_start() {
     for library in c_libraries() {
         let Some(open) = library.find(b"open64").next() else { continue };
         clocks::locate(library);
-        library.patch(|patcher| {
+        patch(library.text(), |patcher| {
             if !patcher.hook_calls(open) {
                 // From glibc 2.41, `open` shares one unnamed site with every call that can be cancelled.
                 let near = library.address(b"_pthread_cleanup_push").unwrap_or(0);
@@ -113,6 +133,12 @@ pub fn at_start() {
             }
         });
     }
+}
+
+/// Hooks the calls that change files in a static or Go program's own code.
+pub fn in_program(text: core::ops::Range<u64>) -> i64 {
+    want(files::CALLS);
+    patch(text.clone(), |patcher| _ = patcher.hook_calls(text))
 }
 
 /// Hooks what a restart has made necessary.
@@ -134,7 +160,7 @@ pub fn after_restart() -> i64 {
         signals::wrap_all();
     }
     let results = c_libraries().filter(|library| library.address(b"open64").is_some()).map(|library| {
-        library.patch(|patcher| {
+        patch(library.text(), |patcher| {
             clocks::replace(library, patcher);
             if anywhere {
                 patcher.hook_calls(library.text());

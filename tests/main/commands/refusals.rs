@@ -1,6 +1,6 @@
 //! What cannot be saved fails the checkpoint by name, and the job runs on.
 
-use crate::harness::{Job, Sandbox};
+use crate::harness::{Job, REFUSED, Sandbox};
 
 const UNSAVABLE: &str = "tests/jobs/unsavable.c";
 
@@ -41,4 +41,18 @@ fn a_periodic_checkpoint_that_fails_is_reported_and_tried_again() {
     job.advance();
     job.advance();
     job.process.until("the next try succeeds", |_| sandbox.checkpoints().pop() > latest);
+}
+
+#[test]
+fn a_connection_that_is_never_accepted_is_refused_by_name() {
+    let sandbox = Sandbox::with_program(UNSAVABLE);
+    let mut job = Job::protect(&sandbox, "-- ./job connection");
+    job.advance();
+    sandbox.run("ckpt checkpoint ck").exits(1).says("fd 3").says("yet to accept");
+    job.advance();
+}
+
+#[test]
+fn a_container_runtime_is_refused_at_launch() {
+    Sandbox::new().run("ckpt-run -- apptainer exec image.sif true").exits(REFUSED).says("inside");
 }

@@ -1,28 +1,30 @@
 //! Hears from the running job what it is about to do, and remembers what a checkpoint cannot find out later.
 
-use crate::files::{Files, Stamp, Unsynced};
+mod inputs;
+mod paths;
+
+pub use paths::logical_name;
+
+use crate::files::{Files, Unsynced};
 use crate::journal::Recorder;
-use crate::proc;
 use anyhow::Result;
 use ckpt_abi::notice::{self, Notice};
-use nix::fcntl::OFlag;
+use inputs::Inputs;
 use nix::unistd::Pid;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub struct Witness {
     pub journal: Recorder,
-    /// The job's working directory, and its checkpoint directory.
+    /// The job's working directory, by its real name and by the shell's.
     home: PathBuf,
+    logical_home: PathBuf,
     checkpoints: PathBuf,
     scratch_dirs: Vec<PathBuf>,
-    /// Files that the job has read and not written, as they were then. The flag marks one that it opened for writing too.
-    inputs: BTreeMap<PathBuf, (Stamp, bool)>,
-    written: HashSet<PathBuf>,
+    inputs: Inputs,
     unsynced: HashSet<PathBuf>,
     /// What the job has made in the node's own temporary directories.
     scratch: BTreeSet<PathBuf>,
@@ -38,10 +40,10 @@ impl Witness {
         Self {
             journal: Recorder::new(journal),
             home: home.to_owned(),
+            logical_home: logical_name(home),
             checkpoints: checkpoints.to_owned(),
             scratch_dirs: dirs.iter().filter_map(|dir| dir.canonicalize().ok()).collect(),
-            inputs: BTreeMap::new(),
-            written: HashSet::new(),
+            inputs: Inputs::default(),
             unsynced: HashSet::new(),
             scratch: BTreeSet::new(),
             ipc: BTreeSet::new(),
@@ -51,58 +53,68 @@ impl Witness {
 
     /// Deals with a notice from `process`, whose two paths follow one another in `paths`.
     pub fn hear(&mut self, process: Pid, notice: Notice, paths: &[u8]) -> Result<()> {
-        let mut paths =
+        self.catch_up()?;
+        let paths =
             paths.split(|byte| *byte == 0).map(|path| Path::new(OsStr::from_bytes(path))).zip(notice.directories);
+        let mut names = paths.map(|(path, directory)| paths::as_named(process, directory, path));
         let mut next = |follow| {
-            let (path, directory) = paths.next()?;
-            resolve(process, directory, path, follow).filter(|path| !path.starts_with(&self.checkpoints))
+            let name = names.next()??;
+            let real = paths::resolve(&name, follow).filter(|real| !real.starts_with(&self.checkpoints))?;
+            Some((name, real))
         };
         let flags = notice.detail;
-        match notice.kind {
-            notice::OPEN => {
-                next(flags & (libc::O_NOFOLLOW | libc::O_EXCL) == 0).map_or(Ok(()), |path| self.opening(path, flags))
-            }
-            notice::CREATE => next(false).map_or(Ok(()), |path| {
-                self.changing(&path);
-                self.journal.creating(&path)
-            }),
-            notice::REMOVE => next(false).map_or(Ok(()), |path| {
-                self.changing(&path);
-                self.journal.removing(&path)
-            }),
-            notice::RENAME => {
-                next(false).zip(next(false)).map_or(Ok(()), |(from, to)| self.renaming(&from, &to, flags as u32))
-            }
-            notice::WATCH => {
-                next(true).inspect(|path| self.watching(path));
-                Ok(())
-            }
+        let follows = match notice.kind {
+            notice::OPEN => flags & (libc::O_NOFOLLOW | libc::O_EXCL) == 0,
+            notice::TRUNCATE | notice::CHANGE_MODE | notice::WATCH => true,
+            notice::CREATE | notice::REMOVE | notice::RENAME => false,
             kind => {
                 self.ipc.extend(kind.checked_sub(notice::IPC).map(|kind| (kind.into(), notice.detail)));
+                return Ok(());
+            }
+        };
+        let Some((name, path)) = next(follows) else { return Ok(()) };
+        match notice.kind {
+            notice::OPEN => self.opening(&name, &path, flags),
+            notice::RENAME => next(false).map_or(Ok(()), |(_, to)| self.renaming(&path, &to, flags as u32)),
+            notice::CHANGE_MODE => self.journal.changing_mode(&path),
+            notice::WATCH => {
+                self.watching(&path);
                 Ok(())
+            }
+            notice::CREATE if path.symlink_metadata().is_ok() => Ok(()),
+            kind => {
+                self.changing(&path);
+                match kind {
+                    notice::CREATE => self.journal.creating(&path),
+                    notice::REMOVE => self.journal.removing(&path),
+                    _ => self.journal.truncating(&path),
+                }
             }
         }
     }
 
-    fn opening(&mut self, path: PathBuf, flags: i32) -> Result<()> {
+    /// Takes in which files the job has closed.
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.journal.catch_up(|path| self.inputs.closed(path))
+    }
+
+    fn opening(&mut self, name: &Path, path: &Path, flags: i32) -> Result<()> {
         let writes = flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != libc::O_RDONLY;
-        // Fortran opens its inputs for writing too.
         let reads = flags & libc::O_ACCMODE != libc::O_WRONLY && flags & (libc::O_TRUNC | libc::O_APPEND) == 0;
-        let named = self.inputs.contains_key(&path);
-        if reads && (named || path.starts_with(&self.home) && !self.written.contains(&path)) && path.is_file() {
-            self.reading(&path, writes);
-            self.unsynced.extend(writes.then(|| path.clone()));
+        let leaves = name.components().any(|part| part == std::path::Component::ParentDir);
+        let named_at_home = !leaves && (name.starts_with(&self.home) || name.starts_with(&self.logical_home));
+        let counts = named_at_home || path.starts_with(&self.home) || self.inputs.has(path);
+        if reads && counts && self.inputs.reading(name, path, writes) {
+            self.unsynced.extend(writes.then(|| path.to_owned()));
         } else if writes {
-            self.changing(&path);
+            self.changing(path);
         }
-        if writes { self.journal.opening(&path, flags) } else { Ok(()) }
+        if writes { self.journal.opening(path, flags) } else { Ok(()) }
     }
 
     /// Makes a file an input of the job, as it is now unless it has been read before.
-    pub fn reading(&mut self, path: &Path, may_write: bool) {
-        if let Some(file) = fs::metadata(path).ok().filter(|file| file.is_file()) {
-            self.inputs.entry(path.to_owned()).or_insert((Stamp::of(&file), false)).1 |= may_write;
-        }
+    pub fn reading(&mut self, name: &Path, may_write: bool) {
+        paths::resolve(name, true).map(|real| self.inputs.reading(name, &real, may_write));
     }
 
     pub(crate) fn watching(&mut self, path: &Path) {
@@ -112,8 +124,7 @@ impl Witness {
 
     /// The job is about to create, write or remove `path`.
     fn changing(&mut self, path: &Path) {
-        self.inputs.remove(path);
-        self.written.extend(path.starts_with(&self.home).then(|| path.to_owned()));
+        self.inputs.changing(path, path.starts_with(&self.home));
         self.unsynced.extend(path.ancestors().take(2).map(Path::to_owned));
         if self.is_scratch(path) && path.symlink_metadata().is_err() {
             self.scratch.insert(path.to_owned());
@@ -138,11 +149,16 @@ impl Witness {
     }
 
     fn renaming(&mut self, from: &Path, to: &Path, flags: u32) -> Result<()> {
+        // `mv` first tries to rename a file onto the directory that it is to go into.
+        let (Ok(source), target) = (from.symlink_metadata(), to.symlink_metadata()) else { return Ok(()) };
+        let is_in_the_way =
+            |target: std::fs::Metadata| flags & libc::RENAME_NOREPLACE != 0 || target.is_dir() != source.is_dir();
+        if from == to || flags & libc::RENAME_EXCHANGE == 0 && target.is_ok_and(is_in_the_way) {
+            return Ok(());
+        }
         for moved in [from, to] {
-            let below =
-                self.inputs.range(moved.to_owned()..).map(|(path, _)| path).take_while(|path| path.starts_with(moved));
-            below.cloned().collect::<Vec<_>>().iter().for_each(|path| _ = self.inputs.remove(path));
             self.changing(moved);
+            self.inputs.moving(moved);
         }
         let below = self
             .scratch
@@ -158,10 +174,8 @@ impl Witness {
 
     /// Enters the job's inputs.
     pub(crate) fn enter_inputs(&mut self, files: &mut Files) {
-        let unchanged = |path: &Path, then: &Stamp| fs::metadata(path).is_ok_and(|now| Stamp::of(&now).resembles(then));
-        let outputs = self.inputs.extract_if(.., |path, (then, may_write)| *may_write && !unchanged(path, then));
-        self.written.extend(outputs.map(|(path, _)| path));
-        self.inputs.iter().for_each(|(path, (then, _))| files.read_earlier(path, *then));
+        _ = self.catch_up();
+        self.inputs.enter(files);
     }
 
     /// Enters the job's scratch files, and gives its scratch directories.
@@ -188,45 +202,4 @@ impl Witness {
     pub(crate) fn still_unsynced(&mut self, paths: HashSet<PathBuf>) {
         self.unsynced.extend(paths);
     }
-}
-
-/// Where a path of `process` leads, with no symbolic link in it but perhaps the last part. Nothing if it cannot
-/// exist, or is no ordinary file's.
-fn resolve(process: Pid, directory: i32, path: &Path, follow: bool) -> Option<PathBuf> {
-    let start = if directory == libc::AT_FDCWD { "cwd".into() } else { format!("fd/{directory}") };
-    let aliases = [
-        ("/proc/self", ""),
-        ("/proc/thread-self", ""),
-        ("/dev/fd", "fd"),
-        ("/dev/stdout", "fd/1"),
-        ("/dev/stderr", "fd/2"),
-        ("/dev/stdin", "fd/0"),
-    ];
-    let own = aliases.iter().find_map(|(alias, name)| Some((*name, path.strip_prefix(alias).ok()?)));
-    let (start, path) = own.unwrap_or((&start, path));
-    // When a process's first thread has exited, only the others know its directories.
-    let task = if path.is_absolute() || proc::link(process, "cwd").is_ok() {
-        process
-    } else {
-        proc::threads(process).pop()?
-    };
-    let mut path: PathBuf = proc::path(task, start).components().chain(path.components()).collect();
-    let real = |path: &Path| {
-        fs::read_link(proc::own(
-            &nix::fcntl::open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty()).ok()?,
-        ))
-        .ok()
-    };
-    for _ in 0..40 {
-        path = match path.file_name() {
-            Some(name) => real(path.parent()?)?.join(name),
-            None => real(&path)?,
-        };
-        match follow.then(|| fs::read_link(&path).ok()).flatten() {
-            Some(target) => path = path.parent()?.join(target),
-            None => break,
-        }
-    }
-    let special = ["/proc", "/sys", "/dev"].iter().any(|dir| path.starts_with(dir)) && !path.starts_with("/dev/shm");
-    (path.is_absolute() && !special).then_some(path)
 }

@@ -1,21 +1,14 @@
-//! Finds libc's code and patches it.
-//!
-//! Interposing symbols would miss the calls that libc makes itself, as in `fopen` and `posix_spawn`.
+//! Finds libc's code, and the functions in it, without calling it.
 
-use crate::arch::{self, When};
-use crate::sys::{string, sys};
-use crate::{STATE, hooks};
-use ckpt_abi::arch::{SYSCALL, call_site};
-use ckpt_abi::{MAX_SITES, Site};
+use crate::arch;
+use crate::sys::string;
 use core::ops::Range;
 use core::slice;
-use core::sync::atomic::Ordering::Relaxed;
 use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Sym};
 
 const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
 const DT_GNU_HASH: u64 = 0x6fff_fef5;
-const PAGE: u64 = 4096;
 
 #[repr(C)]
 struct LinkMap {
@@ -65,7 +58,7 @@ pub fn libraries(prefixes: &[&[u8]]) -> impl Iterator<Item = Library> {
 /// Before glibc 2.34, libpthread has its own copies of some calls.
 pub fn c_libraries() -> impl Iterator<Item = Library> {
     libraries(&[b"libc.so.6", b"libc-2.", b"libpthread.so.0", b"libpthread-2."])
-        .filter(|library| arch::in_reach(library.base))
+        .filter(|library| arch::in_reach(library.base, arch::layout()))
 }
 
 impl Library {
@@ -110,74 +103,4 @@ impl Library {
         let text = segments.iter().find(|segment| segment.p_type == libc::PT_LOAD && segment.p_flags & libc::PF_X != 0);
         text.map_or(0..0, |text| self.base + text.p_vaddr..self.base + text.p_vaddr + text.p_filesz)
     }
-
-    /// Runs `edit` while the library's code can be written. No other thread may be running.
-    pub fn patch(self, edit: impl FnOnce(&Patcher)) -> i64 {
-        let thunks = arch::thunks() as u64;
-        let areas = [self.text(), thunks..thunks + (MAX_SITES * arch::THUNK_BYTES) as u64];
-        let protect = |extra| {
-            let results = areas.iter().map(|area| {
-                let start = area.start / PAGE * PAGE;
-                // SAFETY: the code stays executable.
-                unsafe { sys!(SYS_mprotect, start, area.end - start, libc::PROT_READ | libc::PROT_EXEC | extra) }
-            });
-            results.min().unwrap_or(0)
-        };
-        let opened = protect(libc::PROT_WRITE);
-        if opened == 0 {
-            edit(&Patcher(()));
-        }
-        protect(0).min(opened)
-    }
-}
-
-/// Exists while libc's code is writable.
-pub struct Patcher(());
-
-impl Patcher {
-    /// Hooks the sites in `code` that make a wanted call, or any call, and says whether there were some.
-    /// A hooked site no longer matches, so code may be gone over twice.
-    pub fn hook_calls(&self, code: Range<u64>) -> bool {
-        let earlier = STATE.site_count.load(Relaxed);
-        let (first, length) = (code.start as *const u8, (code.end - code.start) as usize);
-        for end in SYSCALL.len()..=length {
-            // SAFETY: the range is part of the library's text, and no patch is written while the slice lives.
-            let code = unsafe { slice::from_raw_parts(first, end) };
-            let Some(before) = code.strip_suffix(&SYSCALL) else { continue };
-            let (start, number, when) = match call_site(code) {
-                Some((start, number)) => match hooks::when(number) {
-                    Some(when) => (start, u64::from(number), when),
-                    None => continue,
-                },
-                None if arch::ANY_CALL.iter().any(|last| before.ends_with(last)) && moves_number(before) => {
-                    (before.len() - 5, Site::ANY, When::BeforeAny)
-                }
-                None => continue,
-            };
-            let index = STATE.site_count.load(Relaxed) as usize;
-            let Some(entry) = STATE.sites.get(index) else { break };
-            let site = core::ptr::slice_from_raw_parts(first.wrapping_add(start), end - start);
-            // SAFETY: the site has the right shape, and a patcher's areas are writable.
-            let reentry = unsafe { arch::hook_site(site, &raw mut (*arch::thunks())[index], when) };
-            for (word, value) in entry.iter().zip([first as u64 + (end - SYSCALL.len()) as u64, reentry, number]) {
-                word.store(value, Relaxed);
-            }
-            STATE.site_count.store(index as u64 + 1, Relaxed);
-        }
-        STATE.site_count.load(Relaxed) > earlier
-    }
-
-    pub fn replace(&self, function: u64, with: u64) {
-        // SAFETY: the text is writable, and a checkpoint leaves no thread at the start of a function that is replaced.
-        unsafe { arch::divert(function, with) }
-    }
-}
-
-/// Whether the code goes from `mov rax, rdi` or `mov rax, rsi` straight to shifting arguments, as only those two
-/// functions do.
-fn moves_number(before: &[u8]) -> bool {
-    let recent = &before[before.len().saturating_sub(36)..];
-    recent
-        .windows(6)
-        .any(|code| matches!(code, [0x48, 0x89, 0xf8, 0x48, 0x89, 0xf7] | [0x48, 0x89, 0xf0, 0x48, 0x89, 0xd7]))
 }

@@ -1,0 +1,81 @@
+//! Hooks the programs whose calls pass through no shared libc, so that what they do to files is journalled too.
+
+use super::tracer::{self, Event, Tracer};
+use super::{PATIENCE, TURN, traced};
+use crate::agent::{Agent, EXAMINED};
+use crate::proc::{self, Area};
+use crate::remote::{Call, Remote};
+use crate::sys::Listener;
+use anyhow::{Context, Result};
+use ckpt_abi::elf;
+use ckpt_abi::script::HOOK;
+use ckpt_abi::settings::Settings;
+use nix::unistd::Pid;
+use std::time::{Duration, Instant};
+
+/// Go's runtime makes its system calls itself, even in a dynamic program.
+pub fn is_go(remote: &Remote, areas: &[Area]) -> bool {
+    let page = executable(remote, areas)
+        .find(|area| area.offset == 0)
+        .and_then(|area| remote.memory.bytes(area.span.start, elf::HEAD_BYTES).ok());
+    page.is_some_and(|page| elf::is_go(&page))
+}
+
+fn executable<'a>(remote: &Remote, areas: &'a [Area]) -> impl Iterator<Item = &'a Area> + use<'a> {
+    let entry = proc::read(remote.pid, "auxv").ok().and_then(|vector| proc::auxiliary(&vector, libc::AT_ENTRY));
+    let file = areas
+        .iter()
+        .find(|area| entry.is_some_and(|entry| area.span.contains(entry)))
+        .map(|area| (area.device, area.inode));
+    areas.iter().filter(move |area| area.inode != 0 && Some((area.device, area.inode)) == file)
+}
+
+/// This is done once for each program.
+pub fn own_calls(remote: &mut Remote, settings: &Settings) -> Result<()> {
+    let examined = remote.agent.variable(EXAMINED);
+    if remote.memory.get::<u64>(examined)? != 0 {
+        return Ok(());
+    }
+    let (areas, has_hooks) = (proc::areas(remote.pid, "maps")?, remote.agent.clock_gettime != 0);
+    if !has_hooks || is_go(remote, &areas) {
+        let is_libc = |area: &&Area| {
+            ["libc.so", "libc-", "ld-musl"]
+                .iter()
+                .any(|name| area.name.file_name().is_some_and(|own| own.to_string_lossy().starts_with(name)))
+        };
+        let code = executable(remote, &areas).chain(areas.iter().filter(|_| !has_hooks).filter(is_libc));
+        let code = code.filter(|area| !area.shared && area.protection == libc::PROT_READ | libc::PROT_EXEC);
+        remote.memory.put(remote.agent.layout.settings, settings)?;
+        let hooked = remote
+            .run(code.map(|area| Call::new("mprotect", HOOK, vec![area.span.start.into(), area.span.end.into()])));
+        remote.agent = Agent::at(&remote.memory, remote.agent.address)?;
+        hooked.context("cannot follow what it does to files")?;
+    }
+    remote.memory.put(examined, &1u64)
+}
+
+/// Hooks the program that `thread` of `process` starts once `go_on` has been called, before it does anything. If that
+/// cannot be done now, the next checkpoint does it; one may be stopping the job already.
+pub fn hook_next_program(process: Pid, thread: Pid, settings: &Settings, go_on: impl Fn() + Sync) {
+    const EXEC_TIME: Duration = Duration::from_secs(2);
+    let hook = || -> Result<()> {
+        let (Ok(_turn), tracer) = (TURN.try_lock(), Tracer::get()?) else { return Ok(()) };
+        tracer.watch_for_start(thread)?;
+        go_on();
+        loop {
+            match tracer.next(EXEC_TIME) {
+                Some((task, Event::Started)) if task == process => break,
+                Some((task, Event::Gone)) if task != thread => {}
+                None | Some((_, Event::Gone | Event::Stopped { by_signal: true })) => return Ok(()),
+                Some((task, _)) => _ = tracer::proceed(task),
+            }
+        }
+        tracer::interrupt(process).and_then(|()| tracer::proceed(process))?;
+        let (earlier, mut calls) = Default::default();
+        let parked = traced::park(process, tracer, &Listener::new()?, Instant::now() + PATIENCE, &earlier, &mut calls)?;
+        parked.map_or(Ok(()), |mut parked| own_calls(&mut parked.remote, settings))
+    };
+    // Whatever happens, the kernel lets go of the process when this thread ends.
+    _ = std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, hook).map(|hooking| hooking.join()));
+    go_on();
+}

@@ -1,0 +1,123 @@
+//! Sends system call instructions through the agent's hooks.
+//!
+//! Interposing symbols would miss the calls that libc makes itself, as in `fopen` and `posix_spawn`.
+
+use crate::arch::{self, THUNK_BYTES, When};
+use crate::sys::sys;
+use crate::{STATE, hooks};
+use ckpt_abi::arch::{SYSCALL, call_site};
+use ckpt_abi::{MAX_SITES, Site};
+use core::ops::Range;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+use libc::{MAP_ANONYMOUS, MAP_PRIVATE, PROT_EXEC, PROT_READ, PROT_WRITE};
+
+const PAGE: u64 = 4096;
+const THUNKS_BYTES: u64 = (MAX_SITES * THUNK_BYTES) as u64;
+const OPEN: i32 = PROT_READ | PROT_WRITE | PROT_EXEC;
+
+/// Mappings for thunks: libc and the executable may be too far apart to share one. Each site has its place in both.
+static THUNKS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+/// Exists while some code is writable.
+pub struct Patcher {
+    thunks: u64,
+}
+
+fn protect(area: Range<u64>, rights: i32) -> i64 {
+    let start = area.start / PAGE * PAGE;
+    // SAFETY: the code stays executable.
+    unsafe { sys!(SYS_mprotect, start, area.end - start, rights) }
+}
+
+/// A writable mapping for thunks near `code`, or an error.
+fn open_thunks(code: u64) -> i64 {
+    let mappings = THUNKS.each_ref().map(|mapping| mapping.load(Relaxed));
+    if let Some(earlier) = mappings.into_iter().find(|mapping| *mapping != 0 && arch::in_reach(*mapping, code)) {
+        return match protect(earlier..earlier + THUNKS_BYTES, OPEN) {
+            0 => earlier as i64,
+            error => error,
+        };
+    }
+    // The kernel's own choice is near the libraries; just below an executable there is room too.
+    for wish in [0, code.saturating_sub(2 << 20), code.saturating_sub(256 << 20)] {
+        // SAFETY: the mapping is new.
+        unsafe {
+            let made = sys!(SYS_mmap, wish / PAGE * PAGE, THUNKS_BYTES, OPEN, MAP_PRIVATE | MAP_ANONYMOUS, u64::MAX, 0);
+            if made < 0 || arch::in_reach(made as u64, code) {
+                THUNKS[usize::from(mappings[0] != 0)].store(made.max(0) as u64, Relaxed);
+                return made;
+            }
+            sys!(SYS_munmap, made, THUNKS_BYTES);
+        }
+    }
+    crate::sys::error(libc::ENOMEM)
+}
+
+/// Runs `edit` while `text` can be written, and gives 0 or an error. No other thread may be running.
+pub fn patch(text: Range<u64>, edit: impl FnOnce(&Patcher)) -> i64 {
+    let thunks = match open_thunks(text.start) {
+        error @ ..0 => return error,
+        address => address as u64,
+    };
+    let opened = protect(text.clone(), OPEN);
+    if opened == 0 {
+        edit(&Patcher { thunks });
+    }
+    [text, thunks..thunks + THUNKS_BYTES]
+        .map(|area| protect(area, PROT_READ | PROT_EXEC))
+        .into_iter()
+        .fold(opened, i64::min)
+}
+
+/// If `code` ends with a site that is to be hooked: where that starts, the call's number, and when the hook runs.
+fn wanted_site(code: &[u8]) -> Option<(usize, u64, When)> {
+    let before = code.strip_suffix(&SYSCALL)?;
+    if before.ends_with(&arch::GO_CALL) {
+        return Some((before.len() - arch::GO_CALL.len(), Site::ANY, When::BeforeGo));
+    }
+    if let Some((start, number)) = call_site(code) {
+        return Some((start, number.into(), hooks::when(number)?));
+    }
+    // Only those two functions go from `mov rax, rdi` or `mov rax, rsi` straight to shifting their arguments.
+    let shifts =
+        |code: &[u8]| matches!(code, [0x48, 0x89, 0xf8, 0x48, 0x89, 0xf7] | [0x48, 0x89, 0xf0, 0x48, 0x89, 0xd7]);
+    let makes_any = arch::ANY_CALL.iter().any(|last| before.ends_with(last))
+        && before[before.len().saturating_sub(36)..].windows(6).any(shifts);
+    makes_any.then(|| (before.len() - 5, Site::ANY, When::BeforeAny))
+}
+
+impl Patcher {
+    /// Hooks the sites in `code` that make a wanted call, or any call, and says whether there were some.
+    /// A hooked site no longer matches, so code may be gone over twice.
+    pub fn hook_calls(&self, code: Range<u64>) -> bool {
+        let (earlier, first) = (STATE.site_count.load(Relaxed), code.start as *const u8);
+        for end in SYSCALL.len()..=(code.end - code.start) as usize {
+            // SAFETY: the range is part of the text, and no patch is written while the slice lives.
+            let so_far = unsafe { core::slice::from_raw_parts(first, end) };
+            if so_far.last_chunk() != Some(&SYSCALL) {
+                continue;
+            }
+            let index = STATE.site_count.load(Relaxed);
+            let Some(((start, number, when), entry)) = wanted_site(so_far).zip(STATE.sites.get(index as usize)) else {
+                continue;
+            };
+            let (site, thunk) = (first.wrapping_add(start), self.thunks + index * THUNK_BYTES as u64);
+            // SAFETY: the site has the right shape, and a patcher's areas are writable.
+            unsafe { arch::hook_site(core::ptr::slice_from_raw_parts(site, end - start), thunk, when) };
+            for (word, value) in
+                entry.iter().zip([code.start + (end - SYSCALL.len()) as u64, site as u64, thunk, number])
+            {
+                word.store(value, Relaxed);
+            }
+            STATE.site_count.store(index + 1, Relaxed);
+        }
+        STATE.site_count.load(Relaxed) > earlier
+    }
+
+    /// `with` is in the function's reach.
+    pub fn replace(&self, function: u64, with: u64) {
+        // SAFETY: the text is writable, and a checkpoint leaves no thread at the start of a function that is replaced.
+        unsafe { arch::divert(function, with) }
+    }
+}
