@@ -15,6 +15,11 @@ pub fn host(image: &Image, history: &History, map: &PathMap) -> Result<()> {
             "this processor lacks {missing}, which the job may use; restart it on a node that has them (`ckpt-run --cpu` starts a job that needs fewer)"
         );
     }
+    if image.surroundings.cpu_level.is_none() && cpu::has_more_registers(&image.surroundings.cpu_features) {
+        bail!(
+            "the job has no room for this processor's avx512f registers; restart it on a node like the one it started on"
+        );
+    }
     let directories = image.live().filter_map(|(_, live)| live.attributes.directory.as_deref());
     for path in directories.chain(descriptors::needed_paths(image)) {
         let (comes_back, path) = (image.scratch_directories.iter().any(|scratch| **scratch == *path), map.apply(path));

@@ -54,8 +54,9 @@ impl Level {
 
     /// The variables that keep glibc, OpenBLAS, MKL and oneDNN to this level.
     pub fn environment(self) -> [(&'static str, String); 4] {
+        // The dynamic linker then saves registers in the one layout that all processors share.
         let masked = [
-            (Self::V4, "-RTM,-XSAVEC"),
+            (Self::V4, "-RTM,-XSAVE,-XSAVEC"),
             (Self::V3, "-AVX512F,-AVX512BW,-AVX512CD,-AVX512DQ,-AVX512VL"),
             (Self::V2, "-AVX,-AVX2,-BMI1,-BMI2,-FMA,-FMA4,-LZCNT,-MOVBE,-AVX_Fast_Unaligned_Load"),
         ];
@@ -91,4 +92,10 @@ impl FromStr for Level {
 pub fn missing(wanted: &BTreeSet<String>) -> Option<String> {
     let missing: Vec<String> = wanted.difference(&features()).cloned().collect();
     (!missing.is_empty()).then(|| missing.join(", "))
+}
+
+/// Whether a dynamic linker that started on a processor with `earlier` would overrun its stack on this one. Without
+/// `xsavec` it saves every register that there is, in the space that the earlier ones took.
+pub fn has_more_registers(earlier: &BTreeSet<String>) -> bool {
+    !earlier.contains("xsavec") && !earlier.contains("avx512f") && features().contains("avx512f")
 }
