@@ -93,26 +93,26 @@ impl Asker {
 /// Asks the job's supervisor, and waits for the answer. Gives nothing if no job is running.
 pub fn ask(dir: &JobDir, request: Request, progress: impl Fn(u64, u64)) -> Result<Option<Report>> {
     let Some(owner) = Owner::of(dir).filter(Owner::lives) else { return Ok(None) };
-    let Some(token) = owner.claim.as_ref().and_then(|claim| claim.control) else { return Ok(None) };
+    if owner.claim.as_ref().is_none_or(|claim| claim.control.is_none()) {
+        return Ok(None);
+    }
     let request = serde_json::to_vec(&request)?;
-    let mut next: Box<dyn FnMut() -> Result<Option<Vec<u8>>>> =
-        match owner.is_local().then(|| Listener::connect(token)).flatten() {
-            Some(socket) => {
-                _ = sys::send(&socket, &request, &[], 0);
-                Box::new(move || {
-                    let mut bytes = vec![0; MESSAGE_BYTES];
-                    let length = sys::receive(&socket, &mut bytes, 0).map_or(0, |(length, _)| length);
-                    Ok((length > 0).then(|| bytes[..length].to_vec()))
-                })
-            }
-            None => {
-                let path =
-                    dir.path.join(REQUESTS).join(format!("{}-{:x}.ask", owner.generation, rand::random::<u64>()));
-                private::create_dir(&dir.path.join(REQUESTS))?;
-                private::write(&path, &request)?;
-                Box::new(move || await_file(dir, &path, owner.generation))
-            }
-        };
+    let mut next: Box<dyn FnMut() -> Result<Option<Vec<u8>>>> = match owner.connect() {
+        Some(socket) => {
+            _ = sys::send(&socket, &request, &[], 0);
+            Box::new(move || {
+                let mut bytes = vec![0; MESSAGE_BYTES];
+                let length = sys::receive(&socket, &mut bytes, 0).map_or(0, |(length, _)| length);
+                Ok((length > 0).then(|| bytes[..length].to_vec()))
+            })
+        }
+        None => {
+            let path = dir.path.join(REQUESTS).join(format!("{}-{:x}.ask", owner.generation, rand::random::<u64>()));
+            private::create_dir(&dir.path.join(REQUESTS))?;
+            private::write(&path, &request)?;
+            Box::new(move || await_file(dir, &path, owner.generation))
+        }
+    };
     loop {
         match next()?.map(|bytes| serde_json::from_slice(&bytes)).transpose()? {
             Some(Message::Progress(done, total)) => progress(done, total),

@@ -32,7 +32,7 @@ pub const JUMP: u64 = SPAWN + 1;
 pub const MOVE_SOCKET: u64 = SPAWN + 2;
 /// Installs the hooks that the current [`Settings`](crate::settings::Settings) call for.
 pub const ACTIVATE: u64 = SPAWN + 3;
-/// Hooks the calls that change files in code that is no shared libc's: `(start, end)`.
+/// Hooks the calls that change files in code that is no shared libc's: `(start, end, whether it is Go)`.
 pub const HOOK: u64 = SPAWN + 4;
 
 pub const fn failed(result: i64) -> bool {

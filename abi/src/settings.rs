@@ -22,6 +22,8 @@ pub struct Settings {
     /// The working directory's two names: reading a file under it makes that an input of the job. Each is ended by a
     /// zero, and cut short if it is long.
     pub directory: [[u8; 256]; 2],
+    /// The old and the new path of each directory that has moved, each ended by a zero. The first that fits is used.
+    pub moves: [u8; 2048],
 }
 
 /// The second of the two environment entries that carry the agent into a new program; the first is `LD_PRELOAD`.

@@ -1,7 +1,7 @@
 //! The agent's file, and a copy of the agent in some process.
 
 use crate::proc::{self, Area, Memory};
-use crate::types::{PAGE, Span};
+use crate::types::{PAGE, PathMap, Span};
 use anyhow::{Context, Result, ensure};
 use ckpt_abi::settings::{Alias, Settings};
 use ckpt_abi::{AGENT_NAME, Layout, Site, State, VERSION};
@@ -155,6 +155,21 @@ impl Preload {
                 .for_each(|(place, byte)| *place = *byte);
         }
         Ok(Self { file, settings, aliases: Vec::new() })
+    }
+
+    /// Has the agents follow the directories that have moved since the job started.
+    pub fn follow(&mut self, moved: &PathMap) -> Result<()> {
+        let mut pairs: Vec<_> =
+            moved.0.iter().map(|(old, _)| (old, moved.apply(old))).filter(|(old, new)| *old != new).collect();
+        pairs.sort_by_key(|(old, _)| std::cmp::Reverse((old.as_os_str().len(), *old)));
+        pairs.dedup();
+        let names = pairs.iter().flat_map(|(old, new)| [old.components().collect(), new.clone()]);
+        let bytes: Vec<u8> =
+            names.flat_map(|name: std::path::PathBuf| [name.as_os_str().as_bytes(), b"\0"].concat()).collect();
+        let room = self.settings.moves.len();
+        ensure!(bytes.len() < room, "the paths that have moved take more than {room} bytes together");
+        self.settings.moves[..bytes.len()].copy_from_slice(&bytes);
+        Ok(())
     }
 
     /// The descriptor that the keeper must hold, at this number.

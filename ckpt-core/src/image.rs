@@ -1,6 +1,6 @@
 //! Everything that a checkpoint holds. `docs/format.md` describes how it is stored.
 
-use crate::contents::Content;
+use crate::contents::{Content, Kind};
 use crate::descriptors::{Description, Object};
 use crate::files::{File, Role};
 use crate::ipc::SystemV;
@@ -92,6 +92,18 @@ impl Image {
             .filter(|file| matches!(file.role, Role::Memory { .. }) || file.path.starts_with("/dev/shm"));
         let shared = in_memory.filter_map(|file| file.content).chain(self.system_v.iter().filter_map(SystemV::content));
         private.chain(shared.filter_map(|id| self.contents.get(id.0)).map(Content::bytes)).sum()
+    }
+
+    /// The files that the job may rewrite, and that are too large to be put back if it does.
+    pub fn unprotected_files(&self) -> impl Iterator<Item = &std::path::Path> {
+        let is_whole = |file: &&File| file.covered.first().is_some_and(|span| span.start == 0);
+        let is_hashed = |file: &&File| file.content.is_some_and(|id| self.contents[id.0].kind == Kind::Hashed);
+        self.files
+            .iter()
+            .filter(|file| matches!(file.role, Role::Output { .. }))
+            .filter(is_whole)
+            .filter(is_hashed)
+            .map(|file| &*file.path)
     }
 
     pub fn live(&self) -> impl Iterator<Item = (&Process, &Live)> {

@@ -55,6 +55,11 @@ pub fn libraries(prefixes: &[&[u8]]) -> impl Iterator<Item = Library> {
     }
 }
 
+/// glibc's dynamic linker, if that is the one in use.
+pub fn linker() -> impl Iterator<Item = Library> {
+    libraries(&[b"ld-linux-", b"ld-2."])
+}
+
 /// Before glibc 2.34, libpthread has its own copies of some calls.
 pub fn c_libraries() -> impl Iterator<Item = Library> {
     libraries(&[b"libc.so.6", b"libc-2.", b"libpthread.so.0", b"libpthread-2."])

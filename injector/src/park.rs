@@ -119,7 +119,7 @@ fn operate(call: &Call, socket: &mut Socket, token: u64) -> i64 {
                 moved
             }
             ACTIVATE => hooks::after_restart(),
-            HOOK => hooks::in_program(first..second),
+            HOOK => hooks::in_program(first..second, third != 0),
             number if number == libc::SYS_open as u64 => beyond_limit(|| arch::syscall(number, &call.args)),
             number => arch::syscall(number, &call.args),
         }

@@ -91,6 +91,10 @@ impl Patcher {
     /// Hooks the sites in `code` that make a wanted call, or any call, and says whether there were some.
     /// A hooked site no longer matches, so code may be gone over twice.
     pub fn hook_calls(&self, code: Range<u64>) -> bool {
+        self.hook_calls_where(code, |_| true)
+    }
+
+    pub fn hook_calls_where(&self, code: Range<u64>, allowed: impl Fn(When) -> bool) -> bool {
         let (earlier, first) = (STATE.site_count.load(Relaxed), code.start as *const u8);
         for end in SYSCALL.len()..=(code.end - code.start) as usize {
             // SAFETY: the range is part of the text, and no patch is written while the slice lives.
@@ -99,7 +103,9 @@ impl Patcher {
                 continue;
             }
             let index = STATE.site_count.load(Relaxed);
-            let Some(((start, number, when), entry)) = wanted_site(so_far).zip(STATE.sites.get(index as usize)) else {
+            let Some(((start, number, when), entry)) =
+                wanted_site(so_far).filter(|(.., when)| allowed(*when)).zip(STATE.sites.get(index as usize))
+            else {
                 continue;
             };
             let (site, thunk) = (first.wrapping_add(start), self.thunks + index * THUNK_BYTES as u64);

@@ -1,6 +1,6 @@
 //! What the agent does when it is preloaded. It is linked to run before every other constructor, so no thread exists.
 
-use crate::library::libraries;
+use crate::library::linker;
 use crate::sys::{string, sys};
 use crate::{STATE, hooks, settings};
 use ckpt_abi::settings::{Alias, MARKER};
@@ -12,7 +12,7 @@ static CONSTRUCTOR: unsafe extern "C" fn(i32, *const u64, *mut u64) = start;
 
 unsafe extern "C" fn start(_: i32, _: *const u64, environment: *mut u64) {
     // Only glibc's linker passes the arguments, and only glibc's calls are hooked.
-    if let Some(linker) = libraries(&[b"ld-linux-", b"ld-2."]).next() {
+    if let Some(linker) = linker().next() {
         // SAFETY: the linker passes the environment, and defines the symbol as a `ptrdiff_t`.
         unsafe {
             hide(environment);

@@ -7,11 +7,13 @@
 use super::{JobDir, OWNERS};
 use anyhow::{Context, Result, bail};
 use ckpt_core::proc;
+use ckpt_core::sys::Listener;
 use ckpt_storage::private;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -30,6 +32,8 @@ pub struct Claim {
     pub host: String,
     /// The boot and the PID namespace within which the ids below mean something.
     system: String,
+    /// The boot and the network namespace within which `control` does.
+    network: String,
     /// The directory's inode. In a copy of it, the claim holds nothing.
     directory: u64,
     supervisor: Task,
@@ -63,8 +67,8 @@ fn host() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn system() -> String {
-    format!("{} {}", proc::boot_id(), fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
+fn namespace(kind: &str) -> String {
+    format!("{} {}", proc::boot_id(), proc::link(Pid::this(), &format!("ns/{kind}")).unwrap_or_default().display())
 }
 
 /// The newest claim on a directory.
@@ -105,7 +109,12 @@ impl Owner {
     }
 
     pub fn is_local(&self) -> bool {
-        self.claim.as_ref().is_some_and(|claim| claim.system == system())
+        self.claim.as_ref().is_some_and(|claim| claim.system == namespace("pid"))
+    }
+
+    /// A connection for requests, if the owner is within reach.
+    pub fn connect(&self) -> Option<OwnedFd> {
+        Listener::connect(self.claim.as_ref().filter(|claim| claim.network == namespace("net"))?.control?)
     }
 
     pub fn lives(&self) -> bool {
@@ -113,6 +122,8 @@ impl Owner {
             None => self.age() < GRACE,
             Some(claim) if claim.released || self.is_copy => false,
             Some(claim) if self.is_local() => claim.supervisor.lives(),
+            // It is in another container on this host.
+            Some(claim) if claim.control.is_some() && claim.network == namespace("net") => self.connect().is_some(),
             // This host has booted since.
             Some(claim)
                 if claim.host == host()
@@ -193,7 +204,8 @@ impl Lease {
                 (Task::of(Pid::this()).context("/proc is not mounted")?, earlier.and_then(|owner| owner.died()));
             let claim = Claim {
                 host: host(),
-                system: system(),
+                system: namespace("pid"),
+                network: namespace("net"),
                 directory: dir.path.metadata()?.ino(),
                 supervisor,
                 keeper: None,

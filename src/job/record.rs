@@ -6,6 +6,7 @@ use anyhow::Result;
 use ckpt_core::types::{BytePath, PathMap};
 use ckpt_policy::Interval;
 use minicbor::{Decode, Encode};
+use std::path::PathBuf;
 
 const DEFAULT_KEEP: u32 = 2;
 
@@ -30,6 +31,9 @@ pub struct Record {
     pub segment: u64,
     #[n(7)]
     pub restarts: Vec<Restart>,
+    /// Where the job's `TMPDIR` is now.
+    #[n(8)]
+    pub temporary: BytePath,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -56,6 +60,11 @@ pub struct Restart {
     pub moved: Vec<(BytePath, BytePath)>,
 }
 
+fn temporary_directory() -> PathBuf {
+    let directory = std::env::temp_dir();
+    std::path::absolute(&directory).unwrap_or(directory).components().collect()
+}
+
 impl Ending {
     pub fn exit_status(self) -> u8 {
         match self {
@@ -77,6 +86,7 @@ impl Record {
             ending: None,
             segment: 0,
             restarts: Vec::new(),
+            temporary: (&temporary_directory()).into(),
         }
     }
 
@@ -87,6 +97,16 @@ impl Record {
         self.clean = options.clean()?.or(self.clean);
         (self.attempts, self.ending) = (self.attempts + 1, None);
         Ok(())
+    }
+
+    /// Applies what the user says has moved. A scheduler gives each allocation its own `TMPDIR`, so if the job's is not
+    /// there, that is added as having moved to this one's.
+    pub fn relocate(&mut self, moved: &mut PathMap) {
+        self.identity.relocate(moved);
+        self.temporary.0 = moved.apply(&self.temporary);
+        if !self.temporary.exists() && !self.temporary.starts_with(&*self.identity.directory) {
+            moved.0.push((std::mem::replace(&mut self.temporary.0, temporary_directory()), temporary_directory()));
+        }
     }
 
     pub fn has_finished(&self) -> bool {
@@ -113,7 +133,7 @@ impl Record {
     }
 
     pub fn add_restart(&mut self, segments: [u64; 2], undid: Option<u64>, moved: &PathMap, oldest_segment: u64) {
-        self.restarts.retain(|restart| restart.segments[1] > oldest_segment);
+        self.restarts.retain(|restart| restart.segments[1] > oldest_segment || !restart.moved.is_empty());
         let moved = moved.0.iter().map(|(old, new)| (old.into(), new.into())).collect();
         self.restarts.push(Restart { segments, undid, moved });
         self.segment = segments[1];

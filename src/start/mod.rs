@@ -44,7 +44,8 @@ impl Attempt {
     }
 
     fn preload(&self, record: &Record) -> Result<Preload> {
-        Preload::new(self.sockets.notices.token, &record.identity.directory)
+        let mut preload = Preload::new(self.sockets.notices.token, &record.identity.directory)?;
+        preload.follow(&record.map(0)).map(|()| preload)
     }
 
     fn launch(self, run: &Run, identity: Identity) -> Result<u8> {
@@ -91,7 +92,7 @@ impl Attempt {
             &put_back_outputs(&image.files, loader, &Inherited::all()?, &mut aside)?,
             "--fresh runs the job again",
         )?;
-        aside.note().map(output::alert);
+        aside.note().into_iter().for_each(output::alert);
         event(format_args!("the job in {} has finished; --fresh runs it again", self.dir.name.display()));
         Ok(0)
     }

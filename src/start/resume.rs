@@ -53,7 +53,7 @@ impl Observer for Watcher<'_> {
 }
 
 impl Resume {
-    pub fn go(self, attempt: Attempt, mut record: Record, options: &Options) -> Result<u8> {
+    pub fn go(mut self, attempt: Attempt, mut record: Record, options: &Options) -> Result<u8> {
         let (dir, began) = (&attempt.dir, Instant::now());
         let (ids, name) = (dir.store.ids()?, dir.name.display());
         ensure!(!ids.is_empty(), "{name} holds no checkpoint");
@@ -62,7 +62,7 @@ impl Resume {
         }
         record.begin_attempt(options)?;
         let home = record.identity.directory.clone();
-        record.identity.relocate(&self.moved);
+        record.relocate(&mut self.moved);
         if let Some(original) = attempt.lease.original().filter(|_| home == record.identity.directory) {
             bail!(
                 "{name} is a copy, and its job still runs in {} under pid {original}; name the copy's own files with --map OLD=NEW",

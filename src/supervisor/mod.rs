@@ -20,7 +20,9 @@ use ckpt_core::sys::Listener;
 use ckpt_core::witness::Witness;
 use ckpt_restart::{Keeper, Order, end_descendants};
 use ckpt_storage::CheckpointId;
+use std::collections::HashSet;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -89,6 +91,8 @@ struct Supervisor {
     shared: Arc<Shared>,
     record: Record,
     checkpointer: Checkpointer,
+    /// The files that the user has been told of.
+    warned: Mutex<HashSet<PathBuf>>,
 }
 
 /// Returns the exit status when the job has ended or been stopped.
@@ -107,7 +111,7 @@ pub fn supervise(dir: JobDir, lease: Lease, sockets: Sockets, record: Record, su
     });
     let outcome = listen(&shared, sockets).and_then(|()| {
         let checkpointer = Checkpointer::new(record.segment + 1);
-        Supervisor { shared: shared.clone(), record, checkpointer }.run(&events)
+        Supervisor { shared: shared.clone(), record, checkpointer, warned: Mutex::default() }.run(&events)
     });
     if outcome.is_err() {
         end_descendants();
@@ -207,13 +211,25 @@ impl Supervisor {
 
     fn save(&mut self, reason: Reason, asker: Option<&Asker>) -> Result<(CheckpointId, Summary)> {
         let (Shared { dir, lease, job, witness, .. }, record) = (&*self.shared, &self.record);
+        let warned = &self.warned;
         let (began, created, meter) = (Instant::now(), SystemTime::now(), Meter::default());
         let commit = |writer: ckpt_storage::Writer, Taken { mut image, pause }| {
             ensure!(!lease.is_superseded(), "another ckpt has taken over {}", dir.name.display());
             for process in image.processes.iter_mut().filter(|_| reason == Reason::Terminated) {
-                if let Life::Live(live) = &mut process.life {
-                    live.signals.forget_termination();
+                match &mut process.life {
+                    Life::Live(live) => live.signals.forget_termination(),
+                    Life::Zombie(libc::SIGTERM) => {
+                        bail!("the signal has already ended pid {} ({})", process.id, process.name)
+                    }
+                    Life::Zombie(_) => {}
                 }
+            }
+            let is_new = |path: &&std::path::Path| lock(warned).insert(path.to_path_buf());
+            for path in image.unprotected_files().filter(is_new) {
+                alert(format_args!(
+                    "{} is open for update and too large to store; if the job changes it in place, a restart is refused",
+                    path.display()
+                ));
             }
             let mut summary =
                 Summary::of(&image, created, pause, matches!(reason, Reason::Asked { .. }), record.clone());

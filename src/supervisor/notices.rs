@@ -22,8 +22,10 @@ fn answer(socket: &OwnedFd) {
 }
 
 pub fn serve(listener: &Listener, shared: &Shared) {
-    // Connections whose notices have yet to come, and threads that wait with a `SIGTERM`.
-    let (mut connected, mut held): (Vec<(OwnedFd, Peer)>, Vec<(OwnedFd, Instant)>) = Default::default();
+    // Connections whose notices have yet to come.
+    let mut connected: Vec<(OwnedFd, Peer)> = Vec::new();
+    // Threads that wait with a `SIGTERM`.
+    let mut held: Vec<(OwnedFd, Instant)> = Vec::new();
     let (mut message, mut closes) = (vec![0; size_of::<Notice>() + 2 * libc::PATH_MAX as usize], None::<OwnedFd>);
     loop {
         let sources = [listener.as_fd()]

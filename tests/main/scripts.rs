@@ -1,6 +1,6 @@
 //! What shell scripts do to their files, and what others do to those files meanwhile.
 
-use crate::harness::{Job, Outcome, REFUSED, Sandbox};
+use crate::harness::{Job, Outcome, REFUSED, STOPPED, Sandbox};
 
 const RESUME: &str = "ckpt-run --dir ck --resume -- bash script > out";
 
@@ -74,7 +74,6 @@ scripts! {
     a_counter_is_truncated_through_an_append_descriptor: "echo 10 > n", "", "perl -e 'open F, \"+>>n\"; seek F, 0, 0; $n = <F>; truncate F, 0; print F $n + 1'";
     the_job_reads_its_own_output: "", "grep -c x out > /dev/null 2>&1 || :", "";
     a_static_program_comes_and_goes: "gcc -static append.c -o append; echo a > in; echo 0 > log", "", "./append in log";
-    scratch_files_are_there_on_another_node: "", "d=$(mktemp -d); echo a > $d/x", "cat $d/x > result; rm -r $d";
 }
 
 /// `--resume` refuses by name after `edit`.
@@ -161,4 +160,40 @@ fn a_job_kept_to_a_level_has_its_libraries_told() {
         |options| Sandbox::new().succeed(&format!("ckpt-run {options} -- /lib64/ld-linux-x86-64.so.2 --help")).stdout;
     assert!(listing("").contains("x86-64-v3 (supported"));
     assert!(!listing("--cpu x86-64-v2").contains("x86-64-v3 (supported"));
+}
+
+#[test]
+fn scratch_files_follow_the_job_to_another_tmpdir() {
+    let sandbox = Sandbox::new();
+    let mut job =
+        past_checkpoint(&sandbox, "d=$(mktemp -d); echo a > $d/x", "cat $d/x > result; rm -r $d; mktemp >> result");
+    job.crash();
+    shell(&sandbox, "rm -r ../tmp; mkdir ../elsewhere");
+    job.finish_with("TMPDIR=../elsewhere ckpt restart ck");
+    assert!(sandbox.read("result").starts_with("a\n"));
+    assert_eq!(shell(&sandbox, "ls ../elsewhere | wc -l; [ ! -e ../tmp ]").stdout, "1\n");
+}
+
+#[test]
+fn absolute_paths_that_the_job_remembers_follow_a_moved_directory() {
+    let sandbox = Sandbox::new();
+    let mut job = past_checkpoint(
+        &sandbox,
+        "mkdir old; data=$PWD/old; echo a > $data/log",
+        "echo b >> $data/log; cp $data/log $data/copy",
+    );
+    job.crash();
+    shell(&sandbox, "mv old new");
+    job.finish_with("ckpt restart ck --map old=new");
+    assert_eq!([sandbox.read("new/log"), sandbox.read("new/copy")], ["a\nb\n"; 2]);
+}
+
+#[test]
+fn sigterm_to_every_process_spares_a_static_program() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("tests/jobs/heap.c", "-static");
+    let mut job = Job::protect(&sandbox, "-- sh -c './job; exit $?'");
+    job.process.signal_group(nix::sys::signal::SIGTERM);
+    job.process.wait().exits(STOPPED);
+    job.finish();
 }

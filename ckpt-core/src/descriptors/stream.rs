@@ -11,7 +11,7 @@ use crate::types::PathMap;
 use anyhow::Result;
 use minicbor::{Decode, Encode};
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
-use nix::unistd::{Pid, Whence, lseek};
+use nix::unistd::{AccessFlags, Pid, Whence, access, geteuid, lseek};
 use std::fs::{self, Metadata};
 use std::io::IsTerminal;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
@@ -73,6 +73,14 @@ pub struct Stream {
     reopened: bool,
 }
 
+/// Another user may have opened the file for the job. It is then like a pipe: a restart cannot get at it.
+fn can_reopen(held: &Held) -> bool {
+    let wanted = if held.flags & libc::O_ACCMODE == libc::O_RDONLY { AccessFlags::R_OK } else { AccessFlags::W_OK };
+    held.file.nlink() == 0
+        || access(&held.link, wanted).is_ok()
+        || held.link.metadata().is_ok_and(|file| file.uid() == geteuid().as_raw())
+}
+
 impl Stream {
     /// Its file, if the restart sends the rest to another.
     pub(super) fn redirected(&self, image: &Image, inherited: &[Inherited], map: &PathMap) -> Option<FileId> {
@@ -108,8 +116,11 @@ impl Resource for Stream {
     fn capture(streams: &[&Held], _: &Table, capture: &mut Capture) -> Result<Vec<Self>> {
         each(streams, |held| {
             let (number, mut file) = (held.inherited.unwrap_or_default(), None);
-            if let Some(given) =
-                capture.job.inherited.iter().find(|given| given.number == number && held.file.is_file())
+            if let Some(given) = capture
+                .job
+                .inherited
+                .iter()
+                .find(|given| given.number == number && held.file.is_file() && can_reopen(held))
             {
                 file = Some((capture.files.stream(&given.fd, held.flags, given.appends)?, held.info.number("pos")?));
             }

@@ -37,7 +37,8 @@ pub fn own_calls(remote: &mut Remote, settings: &Settings) -> Result<()> {
         return Ok(());
     }
     let (areas, has_hooks) = (proc::areas(remote.pid, "maps")?, remote.agent.clock_gettime != 0);
-    if !has_hooks || is_go(remote, &areas) {
+    let is_go = is_go(remote, &areas);
+    if !has_hooks || is_go {
         let is_libc = |area: &&Area| {
             ["libc.so", "libc-", "ld-musl"]
                 .iter()
@@ -46,8 +47,10 @@ pub fn own_calls(remote: &mut Remote, settings: &Settings) -> Result<()> {
         let code = executable(remote, &areas).chain(areas.iter().filter(|_| !has_hooks).filter(is_libc));
         let code = code.filter(|area| !area.shared && area.protection == libc::PROT_READ | libc::PROT_EXEC);
         remote.memory.put(remote.agent.layout.settings, settings)?;
-        let hooked = remote
-            .run(code.map(|area| Call::new("mprotect", HOOK, vec![area.span.start.into(), area.span.end.into()])));
+        let hooked =
+            remote.run(code.map(|area| {
+                Call::new("mprotect", HOOK, vec![area.span.start.into(), area.span.end.into(), is_go.into()])
+            }));
         remote.agent = Agent::at(&remote.memory, remote.agent.address)?;
         hooked.context("cannot follow what it does to files")?;
     }

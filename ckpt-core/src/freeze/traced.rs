@@ -180,7 +180,11 @@ impl Tracees {
                 let proceed = if self.by_signal && agent.is_some() { tracer::proceed_to_call } else { tracer::proceed };
                 _ = tracee.put_back(*task).and_then(|()| proceed(*task));
             }
-            std::thread::sleep(Duration::from_micros(10 * u64::from(round.min(100))));
+            // One that has been asked twice to stop does so again at once, and asking it now would keep that going.
+            let until = Instant::now() + Duration::from_micros(10 * u64::from(round.min(100)));
+            while let Some(event) = self.tracer.next(until.saturating_duration_since(Instant::now())) {
+                self.take_in(event, &mut moving);
+            }
             moving.iter().for_each(|task| _ = tracer::interrupt(*task));
         }
         unreachable!()
@@ -230,15 +234,7 @@ impl Tracees {
     fn wait_for(&mut self, asked: &mut BTreeSet<Pid>, deadline: Instant) -> Result<()> {
         while let Some(first) = asked.first().copied() {
             match self.tracer.next(RECHECK) {
-                Some((task, Event::Stopped { by_signal })) if asked.contains(&task) || self.is_member(task) => {
-                    asked.remove(&task);
-                    self.by_signal = by_signal;
-                    if let (false, Ok(user)) = (self.away.remove(&task), ptrace::getregs(task)) {
-                        self.stopped.insert(task, Tracee { user, saved: None, position: None, rseq: None });
-                    }
-                }
-                Some((task, Event::Gone)) => _ = asked.remove(&task),
-                Some((task, _)) => _ = tracer::interrupt(task).and_then(|()| tracer::proceed(task)),
+                Some(event) => self.take_in(event, asked),
                 None if Instant::now() > deadline => return overdue(first),
                 None => asked.retain(|task| {
                     proc::stat(*task).is_ok_and(|stat| stat.state != 'Z') && tracer::interrupt(*task).is_ok()
@@ -246,6 +242,20 @@ impl Tracees {
             }
         }
         Ok(())
+    }
+
+    fn take_in(&mut self, (task, event): (Pid, Event), asked: &mut BTreeSet<Pid>) {
+        match event {
+            Event::Stopped { by_signal } if asked.remove(&task) || self.is_member(task) => {
+                self.by_signal = by_signal;
+                if let (false, Ok(user)) = (self.away.remove(&task), ptrace::getregs(task)) {
+                    self.stopped.insert(task, Tracee { user, saved: None, position: None, rseq: None });
+                }
+            }
+            Event::Gone => _ = asked.remove(&task),
+            Event::Stopped { .. } => _ = tracer::proceed(task),
+            Event::AtSystemCall | Event::Started => _ = tracer::interrupt(task).and_then(|()| tracer::proceed(task)),
+        }
     }
 
     /// A thread that calls `exec` reports under its process's id.

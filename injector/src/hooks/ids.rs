@@ -134,14 +134,7 @@ pub fn translate(given: Call, next: fn(Call) -> Outcome) -> Outcome {
         scratch[place] = real(scratch[place]);
         call.args[argument] = scratch.as_ptr() as u64;
     }
-    let path_argument = match call.number {
-        SYS_open | SYS_stat | SYS_lstat | SYS_access | SYS_readlink | SYS_execve | SYS_chdir => Some(0),
-        SYS_openat | SYS_newfstatat | SYS_statx | SYS_faccessat | SYS_faccessat2 | SYS_readlinkat | SYS_execveat => {
-            Some(1)
-        }
-        _ => None,
-    };
-    if let Some(index) = path_argument {
+    if let [index] = *super::moves::path_arguments(call.number) {
         // SAFETY: the program passes this to the kernel as a path.
         let named = unsafe { string(call.args[index]) };
         if let Some(executable) = own_executable(named) {

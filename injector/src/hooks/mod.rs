@@ -5,10 +5,11 @@ pub mod exec;
 mod files;
 pub mod ids;
 mod ipc;
+mod moves;
 pub mod signals;
 
 use crate::arch::{self, When};
-use crate::library::c_libraries;
+use crate::library::{c_libraries, linker};
 use crate::patch::patch;
 use crate::sys::{Socket, insist, part, sys};
 use crate::{STATE, settings};
@@ -85,6 +86,10 @@ fn linger() {
 }
 
 fn dispatch(call: Call) -> Outcome {
+    if moves::are_any() { moves::translate(call, act) } else { act(call) }
+}
+
+fn act(call: Call) -> Outcome {
     files::announce(&call);
     match call.number {
         libc::SYS_openat => None,
@@ -136,9 +141,14 @@ pub fn at_start() {
 }
 
 /// Hooks the calls that change files in a static or Go program's own code.
-pub fn in_program(text: core::ops::Range<u64>) -> i64 {
+pub fn in_program(text: core::ops::Range<u64>, is_go: bool) -> i64 {
     want(files::CALLS);
-    patch(text.clone(), |patcher| _ = patcher.hook_calls(text))
+    if !is_go {
+        want(&[libc::SYS_rt_sigaction]);
+        signals::wrap(libc::SIGTERM);
+    }
+    // Go's other calls are made on stacks that may have no room for a hook.
+    patch(text.clone(), |patcher| _ = patcher.hook_calls_where(text, |when| !is_go || when == When::BeforeGo))
 }
 
 /// Hooks what a restart has made necessary.
@@ -150,12 +160,19 @@ pub fn after_restart() -> i64 {
         (settings.translate_ipc != 0, ipc::USING),
         (shifted, clocks::DEADLINES),
     ];
-    let anywhere = groups.iter().any(|(needed, _)| *needed);
+    let anywhere = groups.iter().any(|(needed, _)| *needed) || moves::are_any();
     if !anywhere && !clocks::has_history() {
         return 0;
     }
     groups.iter().filter(|(needed, _)| *needed).for_each(|(_, calls)| want(calls));
     want(clocks::USAGE);
+    if moves::are_any() {
+        moves::CALLS.into_iter().for_each(want);
+        // The linker opens libraries without libc.
+        for text in linker().map(|linker| linker.text()) {
+            patch(text.clone(), |patcher| _ = patcher.hook_calls(text));
+        }
+    }
     if settings.translate_ids != 0 {
         signals::wrap_all();
     }

@@ -83,7 +83,7 @@ pub fn sigaction(call: Call) -> Outcome {
     })
 }
 
-fn wrap(signal: i32) {
+pub fn wrap(signal: i32) {
     if let Ok(action) = Action::exchange(signal, None) {
         let wrapped = action.wrapped(signal);
         // Setting an action again would discard a pending signal that it ignores.
