@@ -57,6 +57,8 @@ pub struct State {
     pub seats: AtomicU64,
     /// How many more hooks are to end with a wait, so that their threads can be stopped there.
     pub linger: AtomicU64,
+    /// Nonzero once the program has asked for a priority-inheriting mutex.
+    pub inherits_priority: AtomicU64,
     /// Address and length of the mapping that the threads left a restart through. The next checkpoint removes it.
     pub leftover: [AtomicU64; 2],
     /// Address and count of this process's copy of the [`settings::Alias`] table.

@@ -23,6 +23,7 @@ pub const SEATS: usize = offset_of!(State, seats);
 pub const LEFTOVER: usize = offset_of!(State, leftover);
 pub const ALIASES: usize = offset_of!(State, aliases);
 pub const RSEQ_OFFSET: usize = offset_of!(State, rseq_offset);
+pub const INHERITS_PRIORITY: usize = offset_of!(State, inherits_priority);
 pub const EXAMINED: usize = offset_of!(State, examined);
 pub const EXECUTABLE: usize = offset_of!(State, executable);
 
@@ -207,8 +208,11 @@ mod tests {
     #[test]
     fn the_agent_needs_no_library() {
         let elf = Elf::parse(LIBRARY).unwrap();
-        let names =
-            elf.dynsyms.iter().filter(|symbol| symbol.st_name != 0).map(|symbol| &elf.dynstrtab[symbol.st_name]);
+        let names = elf
+            .dynsyms
+            .iter()
+            .filter(|symbol| symbol.st_name != 0 && symbol.st_shndx == 0)
+            .map(|symbol| &elf.dynstrtab[symbol.st_name]);
         assert_eq!(names.collect::<Vec<_>>(), ["_r_debug"]);
         assert!(elf.libraries.is_empty());
     }

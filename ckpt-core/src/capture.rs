@@ -2,6 +2,7 @@
 
 use crate::agent::Preload;
 use crate::arch::cpu::{self, Level};
+use crate::console::Console;
 use crate::contents::{Meter, Saver, Staging, parallel};
 use crate::descriptors::{self, Inherited, Table};
 use crate::files::{Files, Known, Role, Unsynced};
@@ -280,6 +281,7 @@ fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl S
         cpu_features: job.cpu_level.map_or_else(cpu::features, Level::features),
         boot: proc::boot_id(),
         cpu_level: job.cpu_level,
+        console: Console::capture(capture),
     };
     let image =
         Image { processes, descriptions, objects, system_v, scratch_directories, surroundings, ..Image::default() };

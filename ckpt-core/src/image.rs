@@ -1,5 +1,7 @@
 //! Everything that a checkpoint holds. `docs/format.md` describes how it is stored.
 
+use crate::arch::cpu::Level;
+use crate::console::Console;
 use crate::contents::{Content, Kind};
 use crate::descriptors::{Description, Object};
 use crate::files::{File, Role};
@@ -65,7 +67,9 @@ pub struct Surroundings {
     #[n(7)]
     pub boot: String,
     #[n(8)]
-    pub cpu_level: Option<crate::arch::cpu::Level>,
+    pub cpu_level: Option<Level>,
+    #[n(9)]
+    pub console: Option<Console>,
 }
 
 impl Image {

@@ -6,6 +6,7 @@
 pub mod agent;
 pub mod arch;
 pub mod capture;
+pub mod console;
 pub mod contents;
 pub mod descriptors;
 pub mod files;

@@ -48,9 +48,8 @@ pub fn without_namespace(image: &Image, why: &str) -> Result<()> {
     for (process, live) in image.live() {
         let need = match () {
             () if !live.hooked => "is a static or Go program",
-            () if live.threads.iter().any(|thread| thread.needs_real_id) => {
-                "holds a robust mutex or waits for a priority-inheriting one"
-            }
+            () if live.inherits_priority => "has priority-inheriting mutexes",
+            () if live.threads.iter().any(|thread| thread.holds_robust_mutex) => "holds a robust mutex",
             () => continue,
         };
         bail!(

@@ -85,6 +85,7 @@ pub fn rebuild(spawned: Spawned, restore: &mut Restore, preload: &mut Preload) -
     for reborn in family.iter().rev() {
         reborn.finish(restore, &cores).with_context(|| name(reborn.process))?;
     }
+    image.surroundings.console.iter().for_each(|console| console.restore(restore));
     // Our copies of its descriptors would keep its pipes open.
     restore.descriptions.clear();
     restore.remotes.drain().for_each(|(_, remote)| remote.release());

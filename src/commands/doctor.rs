@@ -32,7 +32,7 @@ pub fn doctor() -> Result<Report> {
     let huge_pages = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
         .is_ok_and(|modes| !modes.contains("[never]"));
     let without_ids = format!(
-        "{why}ids are translated, and static and Go programs and held robust or priority-inheriting mutexes cannot be restarted here"
+        "{why}ids are translated, and static and Go programs, priority-inheriting mutexes and held robust ones cannot be restarted here"
     );
     let findings = [
         ("kernel_support", "kcmp and PR_SET_MM_MAP", can_restore(), "no job can be checkpointed or restarted here"),

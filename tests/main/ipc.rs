@@ -12,6 +12,7 @@ programs! {
     inotify_keeps_its_watches,
     memfd_keeps_its_contents_and_seals,
     named_unix_sockets_stay_bound,
+    netlink_socket_still_answers,
     posix_queue_keeps_its_messages,
     posix_shared_memory_keeps_its_name,
     pseudo_terminal_keeps_its_data_and_settings,

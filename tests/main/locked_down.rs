@@ -5,7 +5,7 @@ use std::thread;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long, sock_filter};
 
-use crate::harness::{Sandbox, checkpoint_storms, two_crashes};
+use crate::harness::{Job, REFUSED, Sandbox, checkpoint_storms, two_crashes};
 
 /// Fails a system call in this thread and in all that it starts: always, or when its first argument has a flag.
 fn refuse(call: c_long, flag: Option<i32>, error: i32) {
@@ -42,12 +42,12 @@ fn deny_both() {
 }
 
 /// A filter cannot be removed, so it goes on a thread that ends with the test.
-fn on_strict_host(deny: fn(), test: impl FnOnce() + Send + 'static) {
-    let thread = thread::spawn(move || {
+fn on_strict_host(deny: fn(), test: impl FnOnce() + Send) {
+    let confined = || {
         deny();
         test();
-    });
-    thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+    };
+    thread::scope(|scope| scope.spawn(confined).join()).unwrap_or_else(|panic| resume_unwind(panic));
 }
 
 /// A module of tests that put programs of other subjects through their ordeals again, on a strict host.
@@ -103,4 +103,39 @@ fn the_denials_take_effect() {
         Sandbox::new().run("unshare --user true").exits(1);
         assert_eq!(nix::sys::ptrace::cont(nix::unistd::getpid(), None), Err(nix::Error::EPERM));
     });
+}
+
+/// The checkpoint is taken where all is allowed, and is still good after the refusal.
+fn needs_its_old_ids(path: &str, flags: &str, why: &str) {
+    let sandbox = Sandbox::new();
+    sandbox.compile(path, flags);
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    job.stop();
+    on_strict_host(deny_user_namespaces, || _ = sandbox.run("ckpt restart ck").exits(REFUSED).says(why));
+    job.finish();
+}
+
+#[test]
+fn what_needs_its_old_ids_is_refused_by_name_without_user_namespaces() {
+    needs_its_old_ids("tests/jobs/heap.c", "-static", "static");
+    needs_its_old_ids("test-programs/threads/priority_inheritance_mutex_changes_hands.c", "", "priority-inheriting");
+    needs_its_old_ids("test-programs/threads/robust_mutex_reports_its_dead_owner.c", "", "robust");
+}
+
+#[test]
+fn a_static_program_is_refused_by_name_without_ptrace_and_runs_on() {
+    on_strict_host(deny_ptrace, || {
+        let sandbox = Sandbox::new();
+        sandbox.compile("tests/jobs/heap.c", "-static");
+        let mut job = Job::protect(&sandbox, "-- ./job");
+        sandbox.run("ckpt checkpoint ck").exits(1).says("static");
+        job.advance();
+    });
+}
+
+#[test]
+fn doctor_says_what_is_denied() {
+    let allowed = |keys: [&str; 2]| keys.map(|key| Sandbox::new().ask("doctor")[key].as_bool().unwrap());
+    assert_eq!(allowed(["ptrace", "pid_namespaces"]), [true; 2]);
+    on_strict_host(deny_both, || assert_eq!(allowed(["ptrace", "pid_namespaces"]), [false; 2]));
 }

@@ -8,6 +8,7 @@ programs! {
     discarded_memory_reads_as_zeros,
     generated_code_still_runs,
     heap_and_brk_still_grow,
+    huge_page_mappings_keep_their_data,
     mappings_can_still_be_resized,
     pages_past_end_of_file_still_fault,
     private_file_mapping_keeps_its_changes,

@@ -1,6 +1,6 @@
 //! Trees of processes.
 
-use crate::harness::{Sandbox, checkpoint_storms, programs, two_crashes};
+use crate::harness::{STOPPED, Sandbox, Terminal, checkpoint_storms, programs, two_crashes};
 
 programs! {
     two_crashes:
@@ -48,4 +48,20 @@ fn static_go_program_is_kept_and_its_files_are_put_back() {
 #[test]
 fn dynamic_go_program_is_kept_and_its_files_are_put_back() {
     go_job(1);
+}
+
+#[test]
+fn interactive_shell_is_in_the_foreground_of_another_terminal() {
+    let (sandbox, mut first, mut second) = (Sandbox::new(), Terminal::new(), Terminal::new());
+    let on = |terminal: &Terminal, line| sandbox.start(&format!("{line} < {0} > {0} 2>&1", terminal.path));
+    let mut shell = on(&first, "ckpt-run --dir ck -- bash --norc");
+    first.press("kept=$((6 * 7)); echo set $kept\n");
+    shell.until("the shell answers", |_| first.shown().contains("set 42"));
+    sandbox.succeed("ckpt checkpoint ck --stop");
+    shell.wait().exits(STOPPED);
+    let mut shell = on(&second, "ckpt restart ck");
+    sandbox.await_running(&mut shell);
+    second.press("/bin/echo still $kept; exit 3\n");
+    shell.until("the shell answers", |_| second.shown().contains("still 42"));
+    shell.wait().exits(3);
 }

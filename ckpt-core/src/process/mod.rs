@@ -5,6 +5,7 @@ pub mod signals;
 pub mod threads;
 mod timers;
 
+use crate::agent::INHERITS_PRIORITY;
 use crate::capture::Capture;
 use crate::descriptors::{Descriptors, Rings};
 use crate::freeze::{Parked, is_go};
@@ -74,6 +75,9 @@ pub struct Live {
     /// The stopped children whose stops it has yet to wait for.
     #[n(9)]
     pub unheard_stops: Vec<TaskId>,
+    /// Whether it has priority-inheriting mutexes.
+    #[n(10)]
+    pub inherits_priority: bool,
 }
 
 impl Process {
@@ -145,8 +149,20 @@ impl Process {
             let news = parked.remote.one(call!(SYS_waitid, libc::P_PID, inner, room(128), flags, 0).may_fail())?;
             unheard_stops.extend((news.get::<i32>() != 0).then(|| capture.tasks[child]));
         }
-        let live =
-            Live { memory, threads, descriptors, rings, signals, timers, attributes, stopped, hooked, unheard_stops };
+        let inherits_priority = parked.remote.memory.get::<u64>(parked.remote.agent.variable(INHERITS_PRIORITY))? != 0;
+        let live = Live {
+            memory,
+            threads,
+            descriptors,
+            rings,
+            signals,
+            timers,
+            attributes,
+            stopped,
+            hooked,
+            unheard_stops,
+            inherits_priority,
+        };
         Self::placed(
             pid,
             &if task == pid { stat } else { proc::stat(pid)? },

@@ -64,9 +64,8 @@ pub struct Thread {
     /// The nanoseconds that it has run.
     #[n(17)]
     pub cpu: u64,
-    /// Whether the kernel compares its id with one in memory: it holds a robust mutex or waits for a priority-inheriting one.
     #[n(18)]
-    pub needs_real_id: bool,
+    pub holds_robust_mutex: bool,
 }
 
 pub fn cores_of(task: Pid) -> Result<Vec<u32>> {
@@ -152,10 +151,8 @@ impl Thread {
         let registered = || rseq_offset != 0 && remote.memory.get::<i32>(area + 4).is_ok_and(|core| core >= 0);
         let rseq = thread.rseq.or_else(|| registered().then_some([area, 32, RSEQ_SIGNATURE.into()]));
         let (robust_list, [seconds, nanoseconds]): (u64, [u64; 2]) = (robust_list.get(), cpu.get());
-        let holds_robust =
+        let holds_robust_mutex =
             robust_list != 0 && remote.memory.get::<u64>(robust_list).is_ok_and(|first| first != robust_list);
-        let operation = thread.position.registers.arguments()[1] as i32 & 127;
-        let in_futex = thread.position.call.as_ref().is_some_and(|call| call.number == SYS_futex);
         Ok(Self {
             id: job.known(thread.seat.tid),
             name: name.data.split(|byte| *byte == 0).next().unwrap_or_default().to_vec().into(),
@@ -175,8 +172,7 @@ impl Thread {
             no_new_privileges: privileges.result != 0,
             capabilities: capabilities.get(),
             cpu: job.history(thread.seat.tid).thread_cpu + seconds * 1_000_000_000 + nanoseconds,
-            needs_real_id: holds_robust
-                || in_futex && [FUTEX_LOCK_PI, FUTEX_LOCK_PI2, FUTEX_WAIT_REQUEUE_PI].contains(&operation),
+            holds_robust_mutex,
         })
     }
 

@@ -6,6 +6,7 @@ mod files;
 pub mod ids;
 mod ipc;
 mod moves;
+mod mutexes;
 pub mod signals;
 
 use crate::arch::{self, When};

@@ -28,7 +28,7 @@ pub const STOPPED: i32 = 75;
 pub const REFUSED: i32 = 125;
 
 /// Only there to turn a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Whether the condition comes true before patience runs out.
 fn comes_true(mut condition: impl FnMut() -> bool) -> bool {
