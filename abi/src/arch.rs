@@ -36,6 +36,9 @@ pub fn far_jump(to: u64) -> [u8; 14] {
 /// The most bytes from the start of a site to the end of its system call instruction.
 pub const SITE_BYTES: usize = 24;
 
+/// The space for the copy of a site, and the jump to its hook.
+pub const THUNK_BYTES: usize = 56;
+
 /// If `code` ends with `mov eax, NUMBER`, plain moves to other registers, and `syscall`, gives the offset of that
 /// first instruction and the number. This is how compilers emit nearly every system call.
 pub fn call_site(code: &[u8]) -> Option<(usize, u32)> {

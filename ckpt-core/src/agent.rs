@@ -3,6 +3,7 @@
 use crate::proc::{self, Area, Memory};
 use crate::types::{PAGE, PathMap, Span};
 use anyhow::{Context, Result, ensure};
+use ckpt_abi::arch::THUNK_BYTES;
 use ckpt_abi::settings::{Alias, Settings};
 use ckpt_abi::{AGENT_NAME, Layout, Site, State, VERSION};
 use goblin::elf::{Elf, program_header, reloc};
@@ -76,8 +77,10 @@ impl Agent {
         memory.put(self.variable(offset_of!(State, linger)), &(4 * stragglers as u64))
     }
 
-    pub fn text(&self) -> Span {
-        Span { start: self.layout.text_start, end: self.layout.text_end }
+    /// Whether an instruction is the agent's, or in one of its copies of hooked sites.
+    pub fn has_code_at(&self, address: u64) -> bool {
+        let in_copy = |site: &Site| Span::at(site.copy, THUNK_BYTES as u64).contains(address);
+        (self.layout.text_start..self.layout.text_end).contains(&address) || self.sites.iter().any(in_copy)
     }
 
     /// Where a thread that has come into a hooked site, but has not made its call, is in the copy that leads to the hook.

@@ -3,11 +3,9 @@
 use crate::hooks::{self, Request};
 use crate::{BUFFER, SETTINGS, STACK, STACK_BYTES, STATE, park};
 use ckpt_abi::VERSION;
-use ckpt_abi::arch::{Finish, SITE_BYTES, SYSCALL, far_jump};
+use ckpt_abi::arch::{Finish, SITE_BYTES, SYSCALL, THUNK_BYTES, far_jump};
 use core::arch::{asm, global_asm};
 use core::mem::offset_of;
-
-pub const THUNK_BYTES: usize = 56;
 
 global_asm!(
     include_str!("arch.s"),

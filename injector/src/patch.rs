@@ -2,10 +2,10 @@
 //!
 //! Interposing symbols would miss the calls that libc makes itself, as in `fopen` and `posix_spawn`.
 
-use crate::arch::{self, THUNK_BYTES, When};
+use crate::arch::{self, When};
 use crate::sys::sys;
 use crate::{STATE, hooks};
-use ckpt_abi::arch::{SYSCALL, call_site};
+use ckpt_abi::arch::{SYSCALL, THUNK_BYTES, call_site};
 use ckpt_abi::{MAX_SITES, Site};
 use core::ops::Range;
 use core::sync::atomic::AtomicU64;

@@ -28,6 +28,7 @@ unsafe extern "C" fn start(_: i32, _: *const u64, environment: *mut u64) {
     }
     STATE.ready.store(1, Release);
     hooks::signals::at_start();
+    hooks::linger();
 }
 
 /// Takes the two entries that brought the agent off the end of the environment. Some runtimes find the auxiliary

@@ -75,6 +75,9 @@ host! {
     two_crashes(context / exec_carries_on),
     two_crashes(processes / groups_and_sessions_are_kept),
     checkpoint_storms(threads / threads_come_and_go),
+    checkpoint_storms(context / endless_execs_can_be_stopped_anywhere),
+    checkpoint_storms(waits / large_writes_are_not_cut_short),
+    checkpoint_storms(waits / timed_waits_neither_end_early_nor_starve),
     checkpoint_storms(processes / children_come_and_go),
 }
 

@@ -167,7 +167,9 @@ fn number_from_code(registers: &Registers, agent: &Agent, memory: &Memory) -> Op
         Some(number) => Some(number as i64),
         None => {
             let code: [u8; SITE_BYTES] = memory.get(registers[RIP].checked_sub(SITE_BYTES as u64)?).ok()?;
-            call_site(&code).map(|(_, number)| number.into())
+            // `read` is call 0, for which compilers write `xor eax, eax`.
+            let reads = code.ends_with(&[0x31, 0xc0, SYSCALL[0], SYSCALL[1]]).then_some(SYS_read);
+            reads.or_else(|| call_site(&code).map(|(_, number)| number.into()))
         }
     }
 }
@@ -218,12 +220,13 @@ impl Position {
         waiting.then(|| (self.registers.arguments()[0] as i32, self.registers[R8]))
     }
 
-    /// Whether the thread can be saved here. Elsewhere in the agent it is between a notice and the call that it announced.
+    /// Whether the thread can be saved here. Elsewhere in the agent it may have announced a call that it has not made, or
+    /// hold an id that it has not translated.
     pub fn is_settled(&self, agent: &Agent) -> bool {
         let rip = self.registers[RIP];
         let waits = self.call.is_some() && [agent.layout.pass, agent.layout.hold].contains(&(rip - SYSCALL_BYTES));
         let about_to_be_replaced = (agent.clock_gettime + 1..agent.clock_gettime + 5).contains(&rip);
-        (waits || !agent.text().contains(rip)) && !about_to_be_replaced
+        (waits || !agent.has_code_at(rip)) && !about_to_be_replaced
     }
 
     /// Asks the parked process what only it can tell about a call on a socket.

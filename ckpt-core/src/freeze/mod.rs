@@ -130,8 +130,9 @@ impl Freezer {
         let earlier = std::mem::take(&mut self.calls);
         let (mut frozen, mut seen) = (Frozen(Vec::new(), turn), HashSet::new());
         let (namespaces, began) = (namespaces(keeper), Instant::now());
-        // A process that ends hands its children to an ancestor that has been looked at already, hence the rounds.
-        loop {
+        // A process that ends hands its children to an ancestor that has been looked at already, hence the rounds. And a
+        // listing can miss a child whose thread is in `exec`, so there are at least two.
+        for round in 1.. {
             let known = frozen.0.len();
             let mut waiting: Vec<Pid> =
                 [keeper].into_iter().chain(frozen.live().map(|parked| parked.pid)).flat_map(proc::children).collect();
@@ -147,7 +148,7 @@ impl Freezer {
                         waiting.extend(proc::children(pid));
                         frozen.0.push(Member::Live(Box::new(parked)));
                     }
-                    None => match proc::stat(pid).ok().filter(|stat| stat.state == 'Z' && stat.num_threads == 1) {
+                    None => match as_zombie(pid).and(as_zombie(pid)) {
                         Some(stat) if stat.ppid != keeper.as_raw() => frozen.0.push(Member::Zombie(pid)),
                         Some(_) => vanished = true,
                         // It is still ending, or it only seemed to, as when one of its threads calls `exec`.
@@ -158,10 +159,11 @@ impl Freezer {
                     },
                 }
             }
-            if frozen.0.len() == known && !vanished {
-                return Ok(frozen);
+            if frozen.0.len() == known && !vanished && round > 1 {
+                break;
             }
         }
+        Ok(frozen)
     }
 
     /// Gives nothing if the process has no thread that runs the program.
@@ -218,6 +220,11 @@ fn from_signal_frame(address: u64, agent: &Agent, memory: &Memory, task: Pid) ->
 
 fn namespaces(task: Pid) -> Vec<Option<std::path::PathBuf>> {
     NAMESPACES.iter().map(|kind| proc::link(task, &format!("ns/{kind}")).ok()).collect()
+}
+
+/// When a thread calls `exec`, its process can look like this for one reading.
+fn as_zombie(pid: Pid) -> Option<proc::Stat> {
+    proc::stat(pid).ok().filter(|stat| stat.state == 'Z' && stat.num_threads == 1)
 }
 
 /// How messages name a process.

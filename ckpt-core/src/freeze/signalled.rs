@@ -8,18 +8,18 @@ use crate::proc::{self, Fields};
 use crate::process::signals;
 use crate::remote::{Remote, Seat};
 use crate::sys::{Listener, queue_signal};
-use crate::types::Span;
+use crate::types::{Busy, Span, busy};
 use anyhow::{Result, bail};
 use ckpt_abi::PARK_SIGNAL;
 use nix::unistd::Pid;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem::offset_of;
 use std::time::{Duration, Instant};
 
 const SIGNAL_BIT: u64 = 1 << (PARK_SIGNAL - 1);
 const PAUSE: Duration = Duration::from_micros(100);
 /// A signal is lost if its thread calls `exec` or is starting up, so it is sent again after this long.
-const RESEND: Duration = Duration::from_millis(200);
+const RESEND: Duration = Duration::from_millis(50);
 
 pub fn park(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<Parked>> {
     loop {
@@ -40,13 +40,12 @@ pub fn park(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<P
 
 fn gather(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<Parked>> {
     let (mut parked, mut seats) = (None::<Parked>, Vec::new());
-    // Each thread that has been signalled, by its id in its own namespace.
-    let mut asked: HashMap<i32, (Pid, Instant)> = HashMap::new();
+    // Each thread, by its id in its own namespace, and when it was last signalled.
+    let mut asked: HashMap<i32, (Pid, Option<Instant>)> = HashMap::new();
     loop {
-        let seated: HashMap<Pid, ()> =
-            parked.iter().flat_map(|parked| &parked.threads).map(|thread| (thread.tid, ())).collect();
+        let seated: HashSet<Pid> = parked.iter().flat_map(|parked| &parked.threads).map(|thread| thread.tid).collect();
         let mut waiting = proc::threads(pid);
-        waiting.retain(|task| !seated.contains_key(task) && runs_program(*task));
+        waiting.retain(|task| !seated.contains(task) && runs_program(*task));
         let Some(first) = waiting.first().copied() else { return Ok(parked) };
         if Instant::now() > deadline {
             return overdue(first);
@@ -55,11 +54,14 @@ fn gather(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<Par
             for task in waiting {
                 let Ok(status) = Fields::read(task, "status") else { continue };
                 let inner = status.number("NSpid")?;
-                let due = asked.get(&inner).is_none_or(|(_, when)| when.elapsed() > RESEND);
-                if due && status.radix("SigPnd", 16)? & SIGNAL_BIT == 0 && status.radix("SigCgt", 16)? & SIGNAL_BIT != 0
-                {
+                let (_, sent) = asked.entry(inner).or_insert((task, None));
+                let [pending, blocked, caught] =
+                    ["SigPnd", "SigBlk", "SigCgt"].map(|key| status.radix(key, 16).unwrap_or(0));
+                // One that blocks every signal may be parked already, and would park again as soon as it left.
+                let can_take = caught & !pending & SIGNAL_BIT != 0 && blocked.count_zeros() > 2;
+                if can_take && sent.is_none_or(|when| when.elapsed() > RESEND) {
                     _ = queue_signal(pid, task, PARK_SIGNAL, listener.token);
-                    asked.insert(inner, (task, Instant::now()));
+                    *sent = Some(Instant::now());
                 }
             }
         }
@@ -79,15 +81,16 @@ fn gather(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<Par
             continue;
         };
         std::thread::sleep(PAUSE);
-        let known = seats.len();
-        if parked.remote.update_seats(&mut seats).is_err() {
-            crate::types::busy!("it is starting another program");
+        if parked.remote.one(crate::call!(SYS_getpid)).is_err() {
+            busy!("it is starting another program");
         }
+        let known = seats.len();
+        parked.remote.update_seats(&mut seats).map_err(|error| Busy(format!("{error:#}")))?;
         for seat in &seats[known..] {
-            let Some((tid, _)) = asked.get(&seat.tid).copied() else {
-                crate::types::busy!("a thread has come from an earlier stop")
-            };
-            seat_thread(parked, tid, *seat)?;
+            let Some((tid, _)) = asked.get(&seat.tid).copied() else { busy!("a thread has come from an earlier stop") };
+            // A thread that has called `exec` since it was signalled is now the first.
+            let tid = if proc::inner_id(tid).is_ok_and(|inner| inner == seat.tid) { tid } else { pid };
+            seat_thread(parked, tid, *seat).map_err(|error| Busy(format!("{error:#}")))?;
         }
     }
 }
@@ -111,7 +114,7 @@ fn can_park(task: Pid) -> Result<bool> {
     let Ok(stat) = proc::stat(task) else { return Ok(false) };
     let areas = proc::areas(task, "maps")?;
     if stat.state == 'T' {
-        crate::types::busy!("it is stopped, and ptrace is denied here");
+        busy!("it is stopped, and ptrace is denied here");
     }
     let has_agent = areas.iter().any(Agent::maps);
     // While `exec` is under way there is no stack, or no vDSO, yet.

@@ -26,6 +26,9 @@ const FOLLOWER_STACK: u64 = 2048;
 /// A thread can end, or take another's id by `exec`, without an event.
 const RECHECK: Duration = Duration::from_millis(2);
 
+/// This many failures to attach mean that ptrace is denied.
+const REFUSALS: u32 = 16;
+
 pub type Calls = HashMap<Pid, (i64, Registers)>;
 
 #[derive(Debug, thiserror::Error)]
@@ -192,10 +195,18 @@ impl Tracees {
 
     /// Waits for `asked`, and attaches to every other thread, until there is no new one.
     fn stop_all(&mut self, mut asked: BTreeSet<Pid>, deadline: Instant) -> Result<()> {
+        let mut refusals = 0;
         loop {
             self.wait_for(&mut asked, deadline)?;
-            // A thread that is stopped can still be killed, by a sibling's `exec` or exit.
-            self.stopped.retain(|task, _| tracer::mask(*task).is_ok());
+            // A thread that is stopped can still be killed, by a sibling's `exec` or exit. After an `exec`, the first
+            // thread's id is that sibling's.
+            self.stopped.retain(|task, tracee| match ptrace::getregs(*task) {
+                Ok(user) if *task == self.pid && tracee.saved.is_none() => {
+                    *tracee = Tracee::new(user);
+                    true
+                }
+                found => found.is_ok(),
+            });
             let mut new = proc::threads(self.pid);
             new.retain(|task| !self.stopped.contains_key(task));
             let mut ending = false;
@@ -209,15 +220,12 @@ impl Tracees {
                     }
                     Err(Errno::ESRCH) => ending = true,
                     Err(_) if tracer::interrupt(task).is_ok() => _ = asked.insert(task),
-                    Err(error) => match Fields::read(task, "status")
-                        .and_then(|status| status.number::<i32>("TracerPid"))
-                    {
-                        Ok(0)
-                            if self.stopped.is_empty() && asked.is_empty() && self.tracer.seize(task) == Err(error) =>
-                        {
+                    Err(_) => match Fields::read(task, "status").and_then(|status| status.number::<i32>("TracerPid")) {
+                        // The same error comes from a first thread that another is replacing by `exec`.
+                        Ok(0) if self.stopped.is_empty() && asked.is_empty() && refusals >= REFUSALS => {
                             return Err(Denied.into());
                         }
-                        Ok(0) | Err(_) => _ = asked.insert(task),
+                        Ok(0) | Err(_) => (refusals, ending) = (refusals + 1, true),
                         Ok(debugger) => bail!("pid {debugger} is tracing it"),
                     },
                 }
@@ -246,10 +254,12 @@ impl Tracees {
 
     fn take_in(&mut self, (task, event): (Pid, Event), asked: &mut BTreeSet<Pid>) {
         match event {
-            Event::Stopped { by_signal } if asked.remove(&task) || self.is_member(task) => {
-                self.by_signal = by_signal;
-                if let (false, Ok(user)) = (self.away.remove(&task), ptrace::getregs(task)) {
-                    self.stopped.insert(task, Tracee { user, saved: None, position: None, rseq: None });
+            Event::Stopped { by_signal } if asked.contains(&task) || self.is_member(task) => {
+                // The event may be of a first thread whose id another has taken since, and that one may be running.
+                let Ok(user) = ptrace::getregs(task) else { return };
+                (self.by_signal, _) = (by_signal, asked.remove(&task));
+                if !self.away.remove(&task) {
+                    self.stopped.insert(task, Tracee::new(user));
                 }
             }
             Event::Gone => _ = asked.remove(&task),
@@ -339,6 +349,10 @@ impl Drop for Tracees {
 }
 
 impl Tracee {
+    fn new(user: user_regs_struct) -> Self {
+        Self { user, saved: None, position: None, rseq: None }
+    }
+
     fn locate(&mut self, task: Pid, agent: &Agent, memory: &Memory, rseq_offset: u64, earlier: &Calls) -> &Position {
         self.position.get_or_insert_with(|| {
             let glibc =

@@ -78,11 +78,11 @@ pub extern "C" fn intercept(request: &mut Request) {
 
 /// A thread can be saved only once its hook is done, and one that does little else is never caught there. So while
 /// the supervisor asks, hooks end with a short wait.
-fn linger() {
+pub fn linger() {
     let asked = || STATE.linger.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
     if STATE.linger.load(Relaxed) != 0 && asked() {
-        let millisecond = [0u64, 1_000_000];
-        Call { number: libc::SYS_nanosleep, args: [&raw const millisecond as u64, 0, 0, 0, 0, 0] }.make();
+        let moment = [0u64, 5_000_000];
+        Call { number: libc::SYS_nanosleep, args: [&raw const moment as u64, 0, 0, 0, 0, 0] }.make();
     }
 }
 
