@@ -52,8 +52,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(label: &'static str) -> Self {
-        Self { label, began: Instant::now(), bar: OnceLock::new() }
+    pub fn new(label: &'static str, began: Instant) -> Self {
+        Self { label, began, bar: OnceLock::new() }
     }
 
     pub fn update(&self, done: u64, total: u64) {

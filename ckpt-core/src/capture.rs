@@ -135,6 +135,7 @@ impl Checkpointer {
                 while ended.recv_timeout(TICK) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
                     tick();
                 }
+                tick();
                 std::io::Result::Ok(thread.join())
             })?;
             match outcome.unwrap_or_else(|_| Err(anyhow!("ckpt has a bug; please report the message above"))) {

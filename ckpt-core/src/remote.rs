@@ -3,6 +3,7 @@
 use crate::agent::{Agent, SEATS};
 use crate::proc::Memory;
 use crate::sys;
+use crate::types::Span;
 use anyhow::{Context, Result, anyhow, bail};
 use ckpt_abi::script::{self, BUFFER_BYTES, NOT_RUN};
 use nix::errno::Errno;
@@ -182,6 +183,13 @@ impl Remote {
 
     pub fn one(&self, call: Call) -> Result<Reply> {
         self.each([call]).map(|[reply]| reply)
+    }
+
+    /// Maps fresh, writable memory at addresses that are free.
+    pub fn map_at(&self, span: Span) -> Result<()> {
+        let (rights, kind) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED);
+        self.one(call!(SYS_mmap, span.start, span.length(), rights, kind, -1, 0)).map(drop)
     }
 
     /// Makes a call from which the agent does not come back.

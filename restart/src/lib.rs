@@ -59,6 +59,8 @@ pub trait Observer {
     fn progress(&mut self, done: u64, total: u64);
     /// The checkpoint is intact, and the job's files are about to be put back.
     fn committing(&mut self) -> Result<()>;
+    /// The job is about to run. Whatever is said now does not mix with its output.
+    fn resuming(&mut self, notes: &mut Vec<String>);
 }
 
 /// Stored data that a restored process could not read.
@@ -119,6 +121,8 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
         descriptions,
     };
     let (keeper, keeper_pid) = rebuild::rebuild(spawned, &mut restore, &mut preload)?;
+    observer.resuming(restore.notes);
+    restore.remotes.drain().for_each(|(_, remote)| remote.release());
     let (top, cpu_level) = (restore.hosts[&image.surroundings.top], image.surroundings.cpu_level);
     Ok((Job { keeper: keeper_pid, top, inherited: restore.inherited, preload, cpu_level }, keeper))
 }

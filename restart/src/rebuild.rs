@@ -38,7 +38,7 @@ struct Reborn<'a> {
     has_executable: bool,
 }
 
-/// Returns when the job runs. Gives the keeper and its id on this host.
+/// Returns when the job's threads have only to be released. Gives the keeper and its id on this host.
 pub fn rebuild(spawned: Spawned, restore: &mut Restore, preload: &mut Preload) -> Result<(Keeper, Pid)> {
     let Spawned { keeper, isolation, listener, vdso, inner, waiting, highest_id } = spawned;
     let (image, chooses_ids) = (restore.image, matches!(isolation, Isolation::Namespaces { .. }));
@@ -88,7 +88,6 @@ pub fn rebuild(spawned: Spawned, restore: &mut Restore, preload: &mut Preload) -
     image.surroundings.console.iter().for_each(|console| console.restore(restore));
     // Our copies of its descriptors would keep its pipes open.
     restore.descriptions.clear();
-    restore.remotes.drain().for_each(|(_, remote)| remote.release());
     Ok((keeper, keeper_pid))
 }
 
@@ -135,16 +134,7 @@ impl<'a> Reborn<'a> {
     fn map_spare(&mut self, remote: &Remote, length: u64) -> Result<Span> {
         let span = Span::at(self.spare, length.next_multiple_of(PAGE));
         self.spare = span.end + PAGE;
-        remote.one(call!(
-            SYS_mmap,
-            span.start,
-            span.length(),
-            PROT_READ | PROT_WRITE,
-            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
-            -1,
-            0
-        ))?;
-        Ok(span)
+        remote.map_at(span).map(|()| span)
     }
 
     /// Restores the address space, and moves from the restorer to the agent that has come back with it.

@@ -117,15 +117,15 @@ pub fn spawn(
 }
 
 /// Waits for `count` processes, and gives them by their ids in their namespace.
-fn gather(listener: &Listener, failed: &OwnedFd, count: usize, mut idle: impl FnMut()) -> Result<HashMap<i32, Remote>> {
+fn gather(listener: &Listener, failed: &OwnedFd, count: usize, mut tick: impl FnMut()) -> Result<HashMap<i32, Remote>> {
     let (mut remotes, mut last_heard) = (HashMap::new(), Instant::now());
     while remotes.len() < count {
+        tick();
         if let Some((socket, peer)) = listener.accept(Duration::from_millis(20)).filter(|(_, peer)| peer.trusted) {
             remotes.insert(proc::inner_id(peer.pid)?, Remote::greet(peer.pid, socket, None, Box::new(|| ()))?);
             last_heard = Instant::now();
             continue;
         }
-        idle();
         let mut text = [0; 4096];
         match (sys::ready(failed, libc::POLLIN, Duration::ZERO) != 0)
             .then(|| nix::unistd::read(failed, &mut text))

@@ -41,7 +41,8 @@ pub fn run(command: arguments::Report) -> Result<u8> {
 }
 
 fn checkpoint(open: impl Fn() -> Result<JobDir>, stop: bool) -> Result<Report> {
-    let (progress, began) = (Progress::new("saving"), Instant::now());
+    let began = Instant::now();
+    let progress = Progress::new("saving", began);
     loop {
         let dir = open();
         if let Some(report) = dir
@@ -130,7 +131,7 @@ fn status(dir: &JobDir) -> Result<Report> {
 }
 
 fn verify(dir: &JobDir, is_sound: &mut bool) -> Result<Report> {
-    let (progress, ids) = (Progress::new("verifying"), dir.store.ids()?);
+    let (progress, ids) = (Progress::new("verifying", Instant::now()), dir.store.ids()?);
     let in_store = dir.store.verify(&|done, total| progress.update(done, total))?;
     let mut damaged: BTreeMap<_, _> = in_store.into_iter().map(|(id, error)| (id, error.to_string())).collect();
     for (segment, error) in journal::verify(&dir.journal()) {

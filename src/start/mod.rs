@@ -18,6 +18,7 @@ use ckpt_core::witness::Witness;
 use ckpt_restart::Birthright;
 use resume::Resume;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 /// What they start has its own mounts and namespaces, which a restart could not make again.
 const CONTAINER_RUNTIMES: [&str; 9] =
@@ -29,14 +30,15 @@ struct Attempt {
     lease: Lease,
     sockets: Sockets,
     birthright: Birthright,
+    began: Instant,
 }
 
 impl Attempt {
     fn begin(dir: JobDir, options: &Options) -> Result<Self> {
         output::set_verbose(options.verbose()?);
-        let (birthright, sockets) = (Birthright::set_aside()?, Sockets::new()?);
+        let (began, birthright, sockets) = (Instant::now(), Birthright::set_aside()?, Sockets::new()?);
         supervisor::hold_signals()?;
-        Ok(Self { lease: Lease::take(&dir, Some(sockets.control.token))?, dir, sockets, birthright })
+        Ok(Self { lease: Lease::take(&dir, Some(sockets.control.token))?, dir, sockets, birthright, began })
     }
 
     fn witness(&self, record: &Record) -> Witness {

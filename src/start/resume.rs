@@ -14,7 +14,6 @@ use ckpt_core::types::PathMap;
 use ckpt_restart::{Observer, Setting, Source, end_descendants, is_damage};
 use ckpt_storage::CheckpointId;
 use std::path::PathBuf;
-use std::time::Instant;
 
 pub struct Resume {
     pub from: Option<CheckpointId>,
@@ -30,7 +29,8 @@ struct Watcher<'a> {
     /// The record as it is to be once files are touched.
     record: &'a Record,
     has_committed: &'a mut bool,
-    progress: Progress,
+    progress: Option<Progress>,
+    id: CheckpointId,
 }
 
 impl Observer for Watcher<'_> {
@@ -43,18 +43,31 @@ impl Observer for Watcher<'_> {
     }
 
     fn progress(&mut self, done: u64, total: u64) {
-        self.progress.update(done, total);
+        self.progress.iter().for_each(|progress| progress.update(done, total));
     }
 
     fn committing(&mut self) -> Result<()> {
         *self.has_committed = true;
         self.attempt.dir.write_record(self.record).and_then(|()| self.attempt.lease.touching_files())
     }
+
+    fn resuming(&mut self, notes: &mut Vec<String>) {
+        self.progress = None;
+        notes.drain(..).for_each(alert);
+        if !self.changed.is_empty() {
+            alert(format_args!("{} changed since the job used it; continuing regardless", listed(&self.changed)));
+        }
+        event(format_args!(
+            "resumed from checkpoint {} in {:.2} s",
+            self.id,
+            self.attempt.began.elapsed().as_secs_f64()
+        ));
+    }
 }
 
 impl Resume {
     pub fn go(mut self, attempt: Attempt, mut record: Record, options: &Options) -> Result<u8> {
-        let (dir, began) = (&attempt.dir, Instant::now());
+        let dir = &attempt.dir;
         let (ids, name) = (dir.store.ids()?, dir.name.display());
         ensure!(!ids.is_empty(), "{name} holds no checkpoint");
         if let Some(from) = self.from.filter(|from| !ids.contains(from)) {
@@ -79,7 +92,7 @@ impl Resume {
         for id in candidates {
             let mut has_committed = false;
             match self.attempt_from(id, &ids, &attempt, record.clone(), &mut notes, &mut has_committed) {
-                Ok(restarted) => outcome = Ok((id, restarted)),
+                Ok(restarted) => outcome = Ok(restarted),
                 Err(error) => {
                     end_descendants();
                     if is_damage(&error) && !has_committed && self.from.is_none() {
@@ -92,8 +105,7 @@ impl Resume {
             break;
         }
         notes.into_iter().for_each(alert);
-        let (id, (record, supervised)) = outcome?;
-        event(format_args!("resumed from checkpoint {id} in {:.2} s", began.elapsed().as_secs_f64()));
+        let (record, supervised) = outcome?;
         attempt.supervise(record, supervised)
     }
 
@@ -132,7 +144,7 @@ impl Resume {
             (Inherited::all()?, attempt.preload(&record)?, Aside::new(dir.kept(record.attempts)));
         let setting =
             Setting { inherited, preload, notices: &attempt.sockets.notices, witness: &mut witness, aside, notes };
-        let progress = Progress::new("restoring");
+        let progress = Some(Progress::new("restoring", attempt.began));
         let mut watcher = Watcher {
             attempt,
             refuses_changes: self.refuses_changes,
@@ -140,14 +152,10 @@ impl Resume {
             record: &record,
             has_committed,
             progress,
+            id,
         };
         let (job, keeper) = ckpt_restart::restart(source, setting, &mut watcher)?;
-        let changed = std::mem::take(&mut watcher.changed);
         drop(watcher);
-        notes.extend(
-            (!changed.is_empty())
-                .then(|| format!("{} changed since the job used it; continuing regardless", listed(&changed))),
-        );
         witness.journal.begin(segment);
         Ok((record, Supervised { job, keeper, witness }))
     }

@@ -239,7 +239,7 @@ impl Supervisor {
             })?;
             Ok((id, summary))
         };
-        let progress = Progress::new("saving");
+        let progress = Progress::new("saving", began);
         let tick = || {
             let (done, total) = meter.read();
             // Whoever asked shows the progress, perhaps on the same terminal.

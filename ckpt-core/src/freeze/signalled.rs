@@ -53,7 +53,7 @@ fn gather(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<Par
         if parked.is_some() || can_park(first)? {
             for task in waiting {
                 let Ok(status) = Fields::read(task, "status") else { continue };
-                let inner = status.number("NSpid")?;
+                let Ok(inner) = status.number("NSpid") else { continue };
                 let (_, sent) = asked.entry(inner).or_insert((task, None));
                 let [pending, blocked, caught] =
                     ["SigPnd", "SigBlk", "SigCgt"].map(|key| status.radix(key, 16).unwrap_or(0));
@@ -111,15 +111,18 @@ fn seat_thread(parked: &mut Parked, tid: Pid, seat: Seat) -> Result<()> {
 
 /// Without the agent's handler the signal would end the process.
 fn can_park(task: Pid) -> Result<bool> {
-    let Ok(stat) = proc::stat(task) else { return Ok(false) };
-    let areas = proc::areas(task, "maps")?;
+    let (Ok(stat), Ok(areas)) = (proc::stat(task), proc::areas(task, "maps")) else { return Ok(false) };
     if stat.state == 'T' {
         busy!("it is stopped, and ptrace is denied here");
     }
     let has_agent = areas.iter().any(Agent::maps);
     // While `exec` is under way there is no stack, or no vDSO, yet.
     let whole = areas.iter().any(|area| area.named("[vdso]")) && stat.env_end.is_some_and(|end| end != 0);
-    if !has_agent && whole && !awaits_agent(task, &areas) && proc::areas(task, "maps")?.len() == areas.len() {
+    if !has_agent
+        && whole
+        && !awaits_agent(task, &areas)
+        && proc::areas(task, "maps").is_ok_and(|again| again.len() == areas.len())
+    {
         bail!("it has not loaded the agent, as a static program cannot, and ptrace is denied here");
     }
     Ok(has_agent)

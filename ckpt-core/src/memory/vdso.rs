@@ -8,7 +8,7 @@ use crate::types::{Bytes, PAGE, Span};
 use anyhow::{Context, Result};
 use ckpt_abi::arch::far_jump;
 use goblin::elf::Elf;
-use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MREMAP_FIXED, MREMAP_MAYMOVE, PROT_EXEC, PROT_READ, PROT_WRITE};
+use libc::{MREMAP_FIXED, MREMAP_MAYMOVE, PROT_EXEC, PROT_READ};
 use minicbor::{Decode, Encode};
 use std::collections::HashMap;
 
@@ -83,15 +83,7 @@ impl Vdso {
             );
         }
         for (span, bytes) in [(self.code_span, code), (Span::at(table, PAGE), jumps)] {
-            remote.one(call!(
-                SYS_mmap,
-                span.start,
-                span.length(),
-                PROT_READ | PROT_WRITE,
-                MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
-                -1,
-                0
-            ))?;
+            remote.map_at(span)?;
             remote.memory.put(span.start, bytes.as_slice())?;
             remote.one(call!(SYS_mprotect, span.start, span.length(), PROT_READ | PROT_EXEC))?;
         }

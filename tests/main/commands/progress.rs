@@ -3,40 +3,53 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use nix::sys::signal::{SIGCONT, SIGSTOP};
+use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP};
+use nix::sys::{ptrace, wait::waitpid};
+use nix::unistd::Pid;
 
-use crate::harness::{Job, Process, STOPPED, Sandbox, Terminal, wait_for};
+use crate::harness::{Job, Process, Sandbox, Terminal, wait_for};
 
 /// Progress is a line that is drawn again in place.
 fn shows_progress(text: &str) -> bool {
     text.replace("\r\n", "\n").contains('\r')
 }
 
-/// Makes the supervisor's work long on any machine, by letting it run only in short turns until progress shows.
-fn slow_until_progress_shows(supervisor: &Process, terminal: &mut Terminal) {
-    wait_for("progress to show", || {
-        supervisor.signal(SIGSTOP);
-        sleep(Duration::from_millis(150));
-        supervisor.signal(SIGCONT);
-        shows_progress(&terminal.shown())
+/// Longer than any work that shows no progress.
+const LONG: Duration = Duration::from_millis(400);
+
+/// Both commands have started their clocks by the time that they have a socket.
+fn keep_waiting(command: &Process) {
+    wait_for("the command to get going", || {
+        let mut descriptors = std::fs::read_dir(format!("/proc/{}/fd", command.pid())).into_iter().flatten().flatten();
+        descriptors.any(|fd| fd.path().read_link().is_ok_and(|target| target.to_string_lossy().starts_with("socket:")))
     });
+    sleep(LONG);
 }
 
 #[test]
 fn a_long_save_and_a_long_restore_show_progress_on_a_terminal() {
-    let sandbox = Sandbox::with_heap();
-    let (mut first, mut second) = (Terminal::new(), Terminal::new());
-    // The lowest priority keeps the supervisor from stretching its turns at the test's expense.
-    let supervise = "TERM=xterm nice -n 19";
-    let line = format!("{supervise} ckpt-run --dir ck --interval never -- ./job 256 0 > out 2> {}", first.path);
-    let mut job = Job::start(&sandbox, &line);
-    let mut request = sandbox.start(&format!("TERM=xterm ckpt checkpoint ck --stop 2> {}", first.path));
-    slow_until_progress_shows(&job.process, &mut first);
+    let (sandbox, mut first, mut second) = (Sandbox::with_heap(), Terminal::new(), Terminal::new());
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    job.process.signal(SIGSTOP);
+    let mut request = sandbox.start(&format!("TERM=xterm ckpt checkpoint ck 2> {}", first.path));
+    keep_waiting(&request);
+    job.process.signal(SIGCONT);
     request.wait().exits(0);
-    job.process.wait().exits(STOPPED);
+    wait_for("progress to show", || shows_progress(&first.shown()));
 
-    job.process = sandbox.start(&format!("{supervise} ckpt restart ck 2> {}", second.path));
-    slow_until_progress_shows(&job.process, &mut second);
+    // A restart waits until the keeper has ended the earlier run.
+    let status =
+        std::fs::read_to_string(format!("/proc/{}/status", sandbox.ask("status ck")["processes"][0]["pid"])).unwrap();
+    let keeper =
+        Pid::from_raw(status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok()).unwrap());
+    ptrace::seize(keeper, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(keeper)).unwrap();
+    waitpid(keeper, None).unwrap();
+    job.process.signal(SIGKILL);
+    let restart = sandbox.start(&format!("TERM=xterm ckpt restart ck 2> {}", second.path));
+    keep_waiting(&restart);
+    ptrace::detach(keeper, None).unwrap();
+    wait_for("progress to show", || shows_progress(&second.shown()));
+    job.process = restart;
     job.end().exits(0);
     job.check_output();
 }

@@ -68,7 +68,7 @@ impl Process {
         Self { line: line.into(), child, stdout, stderr, reaped: false }
     }
 
-    fn pid(&self) -> Pid {
+    pub fn pid(&self) -> Pid {
         assert!(!self.reaped, "`{}` is gone, and its id may be another's", self.line);
         Pid::from_raw(self.child.id() as i32)
     }
