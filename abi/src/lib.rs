@@ -85,12 +85,22 @@ pub struct Site {
     /// The first of the instructions that lead up to it, which is now a jump to a copy of them.
     pub start: u64,
     pub copy: u64,
-    /// The call's number, or [`Site::ANY`], when it is kept in the word below the stack pointer.
+    /// The call's number. A site that makes any call has [`Site::any`] here.
     pub number: u64,
 }
 
 impl Site {
-    pub const ANY: u64 = u64::MAX;
+    const ANY: u64 = 1 << 63;
+
+    /// For a site whose call's number is at this offset from the stack pointer.
+    pub const fn any(offset: i8) -> u64 {
+        Self::ANY | offset as u8 as u64
+    }
+
+    /// That offset, if this site makes any call.
+    pub fn number_offset(&self) -> Option<i64> {
+        (self.number & Self::ANY != 0).then_some((self.number as i8).into())
+    }
 }
 
 /// A parked thread. It lies on that thread's stack.

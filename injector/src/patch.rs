@@ -74,17 +74,21 @@ pub fn patch(text: Range<u64>, edit: impl FnOnce(&Patcher)) -> i64 {
 fn wanted_site(code: &[u8]) -> Option<(usize, u64, When)> {
     let before = code.strip_suffix(&SYSCALL)?;
     if before.ends_with(&arch::GO_CALL) {
-        return Some((before.len() - arch::GO_CALL.len(), Site::ANY, When::BeforeGo));
+        return Some((before.len() - arch::GO_CALL.len(), Site::any(-8), When::BeforeGo));
     }
     if let Some((start, number)) = call_site(code) {
         return Some((start, number.into(), hooks::when(number)?));
+    }
+    // `mov rax, [rsp + offset]`, as glibc 2.41 and later have it for calls that need not be ready for cancellation.
+    if let [.., 0x48, 0x8b, 0x44, 0x24, offset] = before {
+        return Some((before.len() - 5, Site::any(*offset as i8), When::Before));
     }
     // Only those two functions go from `mov rax, rdi` or `mov rax, rsi` straight to shifting their arguments.
     let shifts =
         |code: &[u8]| matches!(code, [0x48, 0x89, 0xf8, 0x48, 0x89, 0xf7] | [0x48, 0x89, 0xf0, 0x48, 0x89, 0xd7]);
     let makes_any = arch::ANY_CALL.iter().any(|last| before.ends_with(last))
         && before[before.len().saturating_sub(36)..].windows(6).any(shifts);
-    makes_any.then(|| (before.len() - 5, Site::ANY, When::BeforeAny))
+    makes_any.then(|| (before.len() - 5, Site::any(-8), When::BeforeAny))
 }
 
 impl Patcher {

@@ -10,7 +10,6 @@ use crate::proc::{self, Memory};
 use crate::remote::{Remote, data, room};
 use crate::{call, sys};
 use anyhow::{Context, Result};
-use ckpt_abi::Site;
 use ckpt_abi::arch::{Finish, RETRY, SITE_BYTES, SYSCALL, call_site};
 use libc::*;
 use minicbor::{Decode, Encode};
@@ -161,10 +160,10 @@ impl Transfer {
 /// The number of the call that a thread has just made, where nothing else tells it.
 fn number_from_code(registers: &Registers, agent: &Agent, memory: &Memory) -> Option<i64> {
     let instruction = registers[RIP] - SYSCALL_BYTES;
-    match agent.site(instruction).map(|site| site.number) {
+    match agent.site(instruction).map(|site| site.number_offset().ok_or(site.number)) {
         _ if instruction == agent.layout.pass => Some(registers[RBX] as i64),
-        Some(Site::ANY) => memory.get(registers[RSP] - 8).ok(),
-        Some(number) => Some(number as i64),
+        Some(Ok(offset)) => memory.get(registers[RSP].wrapping_add_signed(offset)).ok(),
+        Some(Err(number)) => Some(number as i64),
         None => {
             let code: [u8; SITE_BYTES] = memory.get(registers[RIP].checked_sub(SITE_BYTES as u64)?).ok()?;
             // `read` is call 0, for which compilers write `xor eax, eax`.

@@ -6,7 +6,7 @@ use crate::agent::{Agent, EXAMINED};
 use crate::proc::{self, Area};
 use crate::remote::{Call, Remote};
 use crate::sys::Listener;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ckpt_abi::elf;
 use ckpt_abi::script::HOOK;
 use ckpt_abi::settings::Settings;
@@ -54,6 +54,13 @@ pub fn own_calls(remote: &mut Remote, settings: &Settings) -> Result<()> {
         remote.agent = Agent::at(&remote.memory, remote.agent.address)?;
         hooked.context("cannot follow what it does to files")?;
     }
+    // glibc opens files at sites of their own, or from 2.41 at two that make any call, beside that of `syscall()`.
+    let (sites, needed) = (&remote.agent.sites, 3 * usize::from(has_hooks) + usize::from(is_go));
+    let opens = sites.iter().filter(|site| site.number == libc::SYS_openat as u64 || site.number_offset().is_some());
+    ensure!(
+        opens.count() >= needed,
+        "ckpt cannot follow what it does to files, since its C library or Go runtime is of an unknown make"
+    );
     remote.memory.put(examined, &1u64)
 }
 

@@ -129,7 +129,7 @@ pub fn at_start() {
         clocks::locate(library);
         patch(library.text(), |patcher| {
             if !patcher.hook_calls(open) {
-                // From glibc 2.41, `open` shares one unnamed site with every call that can be cancelled.
+                // From glibc 2.41, `open` shares two unnamed sites with every call that can be cancelled.
                 let near = library.address(b"_pthread_cleanup_push").unwrap_or(0);
                 let text = library.text();
                 patcher.hook_calls(text.start.max(near.saturating_sub(64 << 10))..text.end.min(near + (64 << 10)));
