@@ -1,6 +1,6 @@
 //! Mappings and their contents.
 
-use crate::harness::{checkpoint_storms, programs, two_crashes};
+use crate::harness::{Job, Sandbox, checkpoint_storms, programs, two_crashes};
 
 programs! {
     two_crashes:
@@ -23,4 +23,14 @@ programs! {
     checkpoint_storms:
     allocator_and_loader_can_be_stopped_anywhere,
     busy_memory_is_saved_at_one_instant,
+}
+
+#[test]
+fn another_address_layout_than_the_restarts_is_kept() {
+    let sandbox = Sandbox::with_program("test-programs/memory/heap_and_brk_still_grow.c");
+    let mut job = Job::protect(&sandbox, "-- sh -c 'ulimit -s $(ulimit -Hs); exec setarch -R ./job'");
+    job.stop();
+    job.restart();
+    job.stop();
+    job.finish();
 }

@@ -64,3 +64,15 @@ fn a_job_is_restarted_from_any_working_directory() {
     job.open_gate();
     job.finish_with("-C elsewhere ckpt restart ../ck");
 }
+
+#[test]
+fn a_job_is_reached_through_its_directory_from_where_its_socket_is_not() {
+    let sandbox = Sandbox::with_heap();
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    let elsewhere = |line| sandbox.run(&format!("unshare --map-current-user --net --pid --fork --mount-proc {line}"));
+    assert_eq!(elsewhere("ckpt status ck --json").json()["state"], "running");
+    elsewhere("ckpt restart ck").exits(125).says("in use");
+    assert_eq!(elsewhere("ckpt checkpoint ck --stop --json").exits(0).json()["id"], 1);
+    job.process.wait().exits(75);
+    job.finish();
+}
