@@ -46,6 +46,10 @@ fn gather(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<Par
         let seated: HashSet<Pid> = parked.iter().flat_map(|parked| &parked.threads).map(|thread| thread.tid).collect();
         let mut waiting = proc::threads(pid);
         waiting.retain(|task| !seated.contains(task) && runs_program(*task));
+        // After an `exec` by another thread, the first thread's id is still listed but is no longer the parked one's.
+        if parked.as_ref().is_some_and(|parked| parked.remote.one(crate::call!(SYS_getpid)).is_err()) {
+            busy!("it is starting another program");
+        }
         let Some(first) = waiting.first().copied() else { return Ok(parked) };
         if Instant::now() > deadline {
             return overdue(first);
@@ -81,9 +85,6 @@ fn gather(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<Par
             continue;
         };
         std::thread::sleep(PAUSE);
-        if parked.remote.one(crate::call!(SYS_getpid)).is_err() {
-            busy!("it is starting another program");
-        }
         let known = seats.len();
         parked.remote.update_seats(&mut seats).map_err(|error| Busy(format!("{error:#}")))?;
         for seat in &seats[known..] {
