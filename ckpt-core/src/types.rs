@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 pub const PAGE: u64 = 4096;
+pub const HUGE_PAGE: u64 = 2 << 20;
 
 /// Stored as one byte string rather than as a list of numbers.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]

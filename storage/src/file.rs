@@ -122,7 +122,8 @@ pub(crate) fn check_room(dir: &Path, bytes: u64) -> Result<()> {
     Err(Error::NoSpace { path: dir.into(), cause })
 }
 
-fn reserve(file_system_bytes: u64) -> u64 {
+/// The bytes that are left free for the job on a file system of this size.
+pub fn reserve(file_system_bytes: u64) -> u64 {
     (file_system_bytes / 50).clamp(4 << 20, 256 << 20)
 }
 

@@ -25,7 +25,7 @@ mod verify;
 mod writer;
 
 pub use error::{Error, Result};
-pub use file::Trust;
+pub use file::{Trust, reserve};
 pub use id::{CheckpointId, ChunkId};
 pub use reader::{ReadLane, Reader};
 pub use store::Store;

@@ -2,14 +2,12 @@
 
 use super::save::read_window;
 use super::{Content, ContentId, Extent, Kind, Meter, Window, parallel};
-use crate::types::Span;
+use crate::types::{HUGE_PAGE, Span};
 use anyhow::{Context, Result};
 use ckpt_storage::{CHUNK_BYTES, ChunkId, Reader};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
-
-const HUGE_PAGE: u64 = 2 << 20;
 
 /// The contents of one checkpoint.
 #[derive(Clone, Copy)]

@@ -2,12 +2,12 @@
 
 use super::parallel;
 use crate::proc::{self, Fields};
+use crate::types::HUGE_PAGE;
 use memmap2::{Advice, MmapMut, MmapOptions};
 use nix::unistd::Pid;
 use std::fs;
 use std::path::Path;
 
-const HUGE_PAGE: usize = 2 << 20;
 /// For the threads that compress, and the buffers that they write from.
 const WORKING_BYTES: u64 = 256 << 20;
 /// Beyond the job's own size, for files that are stored with it.
@@ -32,7 +32,7 @@ impl Staging {
         };
         // One core is left to the job.
         _ = parallel::each(
-            map[..length.min(expected as usize)].chunks_mut(HUGE_PAGE),
+            map[..length.min(expected as usize)].chunks_mut(HUGE_PAGE as usize),
             parallel::cores() / 2,
             || (),
             touch,

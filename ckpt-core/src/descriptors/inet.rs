@@ -1,7 +1,7 @@
 //! TCP and UDP sockets. A connection within the job is made again with its unread data; one to the outside reads as
 //! closed after that data.
 
-use super::socket::{Options, peeking, shut};
+use super::socket::{ESTABLISHED, LISTENING, Options, peeking, shut};
 use super::{DescriptionId, Held, Made, Resource, Table, each};
 use crate::capture::Capture;
 use crate::restore::Restore;
@@ -17,10 +17,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-const ESTABLISHED: u8 = 1;
 const CLOSED: u8 = 7;
 const CLOSE_WAIT: u8 = 8;
-const LISTENING: u8 = 10;
 /// A crashed job's connections keep its ports for a minute.
 const TIME_WAIT: Duration = Duration::from_secs(65);
 const STEP: Duration = Duration::from_millis(1);

@@ -8,6 +8,10 @@ use minicbor::{Decode, Encode};
 use nix::sys::socket::{AddressFamily, Shutdown, SockFlag, SockType, shutdown, socketpair};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
+/// The kernel gives Unix sockets the same states as TCP ones.
+pub const ESTABLISHED: u8 = 1;
+pub const LISTENING: u8 = 10;
+
 #[rustfmt::skip]
 const KEPT: [(i32, &[i32]); 4] = [
     (SOL_SOCKET, &[

@@ -1,6 +1,6 @@
 //! Unix sockets, with their unread data and the descriptors in it.
 
-use super::socket::{Options, peeking, shut};
+use super::socket::{ESTABLISHED, LISTENING, Options, peeking, shut};
 use super::{DescriptionId, Held, Made, Resource, Table, each};
 use crate::capture::Capture;
 use crate::proc;
@@ -22,8 +22,6 @@ use std::path::Path;
 use std::time::Duration;
 use zerocopy::IntoBytes;
 
-const ESTABLISHED: u8 = 1;
-const LISTENING: u8 = 10;
 const PEEK: i32 = MSG_PEEK | MSG_DONTWAIT;
 
 /// All of the job's, since they refer to one another.

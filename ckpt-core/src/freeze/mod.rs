@@ -192,6 +192,19 @@ impl Freezer {
 }
 
 impl Parked {
+    /// Its threads are added as they take their seats.
+    fn new(pid: Pid, remote: Remote, stopped: bool, hold: Hold) -> Self {
+        Self {
+            pid,
+            remote,
+            threads: Vec::new(),
+            stopped,
+            own_descriptors: Vec::new(),
+            own_memory: Span::default(),
+            hold,
+        }
+    }
+
     /// Removes what the last restart left, and shows each thread that holds back a signal as it was before that.
     fn tidy(&mut self) -> Result<()> {
         let (remote, leftover) = (&self.remote, self.remote.agent.variable(LEFTOVER));

@@ -8,7 +8,7 @@ use crate::proc::{self, Fields};
 use crate::process::signals;
 use crate::remote::{Remote, Seat};
 use crate::sys::{Listener, queue_signal};
-use crate::types::{Busy, Span, busy};
+use crate::types::{Busy, busy};
 use anyhow::{Result, bail};
 use ckpt_abi::PARK_SIGNAL;
 use nix::unistd::Pid;
@@ -72,15 +72,9 @@ fn gather(pid: Pid, listener: &Listener, deadline: Instant) -> Result<Option<Par
         let Some(parked) = &mut parked else {
             if let Some((socket, _)) = listener.accept(PAUSE).filter(|(_, peer)| peer.pid == pid) {
                 // An `exec` by another thread may end the connection; the new program is asked afresh.
-                parked = Remote::greet(first, socket, None, Box::new(|| ())).ok().map(|remote| Parked {
-                    pid,
-                    remote,
-                    threads: Vec::new(),
-                    stopped: false,
-                    own_descriptors: Vec::new(),
-                    own_memory: Span::default(),
-                    hold: Hold::Signalled(HashMap::new()),
-                });
+                parked = Remote::greet(first, socket, None, Box::new(|| ()))
+                    .ok()
+                    .map(|remote| Parked::new(pid, remote, false, Hold::Signalled(HashMap::new())));
             }
             continue;
         };

@@ -82,15 +82,7 @@ pub fn park(
     };
     let remote = Remote::greet(server, socket, Some(memory), Box::new(|| tracer.keep_running()))?;
     let (stopped, hold) = (tracees.by_signal, Hold::Traced(tracees));
-    let mut parked = Parked {
-        pid,
-        remote,
-        threads: Vec::new(),
-        stopped,
-        own_descriptors: Vec::new(),
-        own_memory: Span::default(),
-        hold,
-    };
+    let mut parked = Parked::new(pid, remote, stopped, hold);
     let Parked { remote, threads, own_memory, hold: Hold::Traced(tracees), .. } = &mut parked else { unreachable!() };
 
     if !followers.is_empty() {

@@ -198,7 +198,7 @@ impl Recorder {
     /// Fails unless `bytes` can be kept with as much again left for the job.
     fn ensure_room(&self, bytes: u64) -> Result<()> {
         let Ok(system) = nix::sys::statvfs::statvfs(self.dir.parent().unwrap_or(&self.dir)) else { return Ok(()) };
-        let reserve = (system.blocks() * system.fragment_size() / 50).clamp(4 << 20, 256 << 20);
+        let reserve = ckpt_storage::reserve(system.blocks() * system.fragment_size());
         ensure!(system.blocks_available() * system.fragment_size() > 2 * bytes + reserve, "the disk is nearly full");
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::files::FileId;
 use crate::proc;
 use crate::remote::{Call, FDS_AT_ONCE, Remote, linked};
 use crate::restore::Restore;
-use crate::types::{PAGE, Span};
+use crate::types::{HUGE_PAGE, PAGE, Span};
 use anyhow::{Context, Result, ensure};
 use ckpt_abi::Layout;
 use ckpt_abi::settings::SHARED_MEMORY;
@@ -23,7 +23,6 @@ use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsRawFd, RawFd};
 use zerocopy::IntoBytes;
 
-const HUGE_PAGE: u64 = 2 << 20;
 /// The distance kept from every other mapping, so that the fork's own threads and heap have room.
 const MARGIN: u64 = 16 << 30;
 const WRITABLE: i32 = PROT_READ | PROT_WRITE;
