@@ -87,6 +87,13 @@ fn status(kind: u64, id: i32) -> Option<Status> {
     })
 }
 
+/// Nothing if the set is gone, is another user's, or may not be read.
+pub(crate) fn semaphore_values(id: i32) -> Option<Vec<u16>> {
+    let mut values = vec![0u16; status(SEMAPHORES, id)?.size as usize];
+    // SAFETY: there is room for each semaphore.
+    (unsafe { semctl(id, 0, GETALL, values.as_mut_ptr()) } == 0).then_some(values)
+}
+
 /// Takes the first message, or with `MSG_COPY` copies the one at `index`.
 fn message(id: i32, index: i64, flags: i32, room: u64) -> nix::Result<Bytes> {
     let mut bytes = vec![0; TYPE_BYTES + room as usize];
@@ -113,11 +120,7 @@ pub fn capture(capture: &mut Capture) -> Result<(Vec<SystemV>, Vec<Attached>)> {
                 Holds::Memory(content)
             }
             SEMAPHORES => {
-                let mut values = vec![0u16; status.size as usize];
-                // SAFETY: there is room for each semaphore.
-                Errno::result(unsafe { semctl(id, 0, GETALL, values.as_mut_ptr()) })
-                    .with_context(|| format!("cannot read semaphore set {id}"))?;
-                Holds::Values(values)
+                Holds::Values(semaphore_values(id).with_context(|| format!("cannot read semaphore set {id}"))?)
             }
             _ => {
                 let longest = std::fs::read_to_string("/proc/sys/kernel/msgmax")?.trim().parse()?;

@@ -12,6 +12,7 @@ pub const KCMP_FILE: i32 = 0;
 pub const KCMP_VM: i32 = 1;
 pub const KCMP_FILES: i32 = 2;
 pub const KCMP_FS: i32 = 3;
+pub const KCMP_SYSVSEM: i32 = 6;
 const KCMP_EPOLL_TFD: i32 = 7;
 
 fn kcmp(tasks: [Pid; 2], kind: i32, indexes: [u64; 2]) -> nix::Result<Ordering> {

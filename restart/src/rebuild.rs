@@ -233,6 +233,8 @@ impl<'a> Reborn<'a> {
         remote.run(live.signals.action_calls().chain(activate))?;
         let seat_of = |id| self.threads.iter().find(|(thread, _)| thread.id == id).map(|(_, seat)| *seat);
         live.timers.create(remote, seat_of, |task| restore.inner(task))?;
+        live.adjustments.restore(remote, restore)?;
+        remote.run(live.numa.calls(seat_of))?;
 
         let mut calls = live
             .signals

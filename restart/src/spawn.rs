@@ -230,12 +230,12 @@ impl Nursery<'_> {
         match member.process.map(|index| &self.image.processes[index].life) {
             None => exit_now(0),
             Some(Life::Zombie(status)) => die(*status),
-            Some(Life::Live(live)) => self.load(live, &self.landings[&member.id]),
+            Some(Life::Live(live)) => self.load(member.id, live, &self.landings[&member.id]),
         }
     }
 
-    fn load(&self, live: &Live, landing: &Landing) -> Result<std::convert::Infallible> {
-        let restorer = landing.load(&live.memory, self.loader)?;
+    fn load(&self, id: TaskId, live: &Live, landing: &Landing) -> Result<std::convert::Infallible> {
+        let restorer = live.numa.while_filling(id, || landing.load(&live.memory, &live.numa, self.loader))?;
         forget_rseq()?;
         close_all_but(&[]);
         // Starting a thread has made libc unblock its own signals.

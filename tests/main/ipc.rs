@@ -18,6 +18,7 @@ programs! {
     pseudo_terminal_keeps_its_data_and_settings,
     signalfd_keeps_its_mask,
     system_v_queue_keeps_its_messages,
+    system_v_semaphores_are_adjusted_at_exit,
     system_v_semaphores_keep_their_values,
     system_v_shared_memory_keeps_its_id,
     tcp_inside_the_job_keeps_its_data,

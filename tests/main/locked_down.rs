@@ -137,6 +137,21 @@ fn a_static_program_is_refused_by_name_without_ptrace_and_runs_on() {
 }
 
 #[test]
+fn a_job_with_numa_policies_restarts_where_they_are_denied() {
+    let sandbox = Sandbox::with_program("test-programs/memory/numa_policies_are_kept.c");
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    job.stop();
+    sandbox.write("finish", "");
+    let deny_policies = || {
+        [libc::SYS_get_mempolicy, libc::SYS_set_mempolicy, libc::SYS_mbind]
+            .into_iter()
+            .for_each(|call| refuse(call, None, libc::EPERM))
+    };
+    on_strict_host(deny_policies, || _ = sandbox.succeed("ckpt restart ck"));
+    job.check_output();
+}
+
+#[test]
 fn doctor_says_what_is_denied() {
     let allowed = |keys: [&str; 2]| keys.map(|key| Sandbox::new().ask("doctor")[key].as_bool().unwrap());
     assert_eq!(allowed(["ptrace", "pid_namespaces"]), [true; 2]);

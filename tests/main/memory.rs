@@ -10,6 +10,7 @@ programs! {
     heap_and_brk_still_grow,
     huge_page_mappings_keep_their_data,
     mappings_can_still_be_resized,
+    numa_policies_are_kept,
     pages_past_end_of_file_still_fault,
     private_file_mapping_keeps_its_changes,
     protections_are_kept,

@@ -11,6 +11,7 @@ use crate::call;
 use crate::contents::{Content, Loader, load_in_place};
 use crate::files::FileId;
 use crate::proc;
+use crate::process::Policies;
 use crate::remote::{Call, FDS_AT_ONCE, Remote, linked};
 use crate::restore::Restore;
 use crate::types::{HUGE_PAGE, PAGE, Span};
@@ -81,7 +82,7 @@ impl Landing {
     }
 
     /// Runs in the fork: decodes the memory, and gives the restorer to enter.
-    pub fn load(&self, space: &AddressSpace, loader: Loader) -> Result<Layout> {
+    pub fn load(&self, space: &AddressSpace, numa: &Policies, loader: Loader) -> Result<Layout> {
         let mut targets = Vec::new();
         for (index, (start, huge)) in &self.places {
             let mapping = &space.mappings[*index];
@@ -89,6 +90,7 @@ impl Landing {
             let unreserved =
                 if mapping.protection & PROT_WRITE == 0 && mapping.span.length() > 1 << 30 { MAP_NORESERVE } else { 0 };
             map_new(Span::at(*start, mapping.span.length()), mapping.map_flags() | unreserved)?;
+            numa.prepare(mapping.span, *start);
             if *huge && !always_huge() {
                 // SAFETY: the mapping has just been made.
                 unsafe { madvise(*start as *mut _, mapping.span.length() as usize, MADV_HUGEPAGE) };

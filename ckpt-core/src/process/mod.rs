@@ -1,6 +1,8 @@
 //! One process of the job.
 
 mod attributes;
+mod numa;
+mod semaphores;
 pub mod signals;
 pub mod threads;
 mod timers;
@@ -19,6 +21,8 @@ use minicbor::{Decode, Encode};
 use nix::unistd::Pid;
 
 pub use attributes::Attributes;
+pub use numa::Policies;
+pub use semaphores::Adjustments;
 pub use signals::Signals;
 pub use threads::Thread;
 pub use timers::Timers;
@@ -78,6 +82,10 @@ pub struct Live {
     /// Whether it has priority-inheriting mutexes.
     #[n(10)]
     pub inherits_priority: bool,
+    #[cbor(n(11), default)]
+    pub adjustments: Adjustments,
+    #[cbor(n(12), default)]
+    pub numa: Policies,
 }
 
 impl Process {
@@ -162,6 +170,8 @@ impl Process {
             hooked,
             unheard_stops,
             inherits_priority,
+            adjustments: Adjustments::capture(&parked.remote, parent, capture)?,
+            numa: Policies::capture(parked, &areas, capture.job)?,
         };
         Self::placed(
             pid,

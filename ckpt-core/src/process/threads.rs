@@ -73,8 +73,9 @@ pub fn cores_of(task: Pid) -> Result<Vec<u32>> {
     Ok((0..nix::sched::CpuSet::count()).filter(|core| set.is_set(*core) == Ok(true)).map(|core| core as u32).collect())
 }
 
-/// Where a thread that was pinned to `own` of the cores `then` runs, now that the job has the cores `now`.
-fn map_cores(own: &[u32], then: &[u32], now: &[u32]) -> Vec<u32> {
+/// Where a thread that was pinned to `own` of the cores `then` runs, now that the job has the cores `now`. The
+/// same goes for NUMA nodes.
+pub(super) fn map_places(own: &[u32], then: &[u32], now: &[u32]) -> Vec<u32> {
     let places: Vec<usize> = own.iter().filter_map(|core| then.binary_search(core).ok()).collect();
     match places.len() {
         _ if then == now => own.to_vec(),
@@ -180,7 +181,7 @@ impl Thread {
     /// capabilities of whoever restarts it: the thread gives up those that its namespace has lent it.
     pub fn calls(&self, seat: Seat, cores: [&[u32]; 2], allowed: [u32; 6]) -> impl Iterator<Item = Call> {
         let mut affinity = [0u64; 16];
-        map_cores(&self.cores, cores[0], cores[1])
+        map_places(&self.cores, cores[0], cores[1])
             .into_iter()
             .for_each(|core| affinity[core as usize / 64 % 16] |= 1 << (core % 64));
         let capabilities: [u32; 6] = std::array::from_fn(|index| self.capabilities[index] & allowed[index]);
@@ -228,12 +229,12 @@ pub fn set_own_capabilities(sets: [u32; 6]) {
 
 #[cfg(test)]
 mod tests {
-    use super::map_cores;
+    use super::map_places;
 
     #[test]
     fn pinning_keeps_its_place_among_other_cores() {
-        assert_eq!(map_cores(&[5], &[4, 5, 6], &[10, 11, 12, 13]), [11]);
-        assert_eq!(map_cores(&[6], &[4, 5, 6], &[10, 11]), [10]);
-        assert_eq!(map_cores(&[4, 5, 6], &[4, 5, 6], &[10, 11, 12, 13]), [10, 11, 12, 13]);
+        assert_eq!(map_places(&[5], &[4, 5, 6], &[10, 11, 12, 13]), [11]);
+        assert_eq!(map_places(&[6], &[4, 5, 6], &[10, 11]), [10]);
+        assert_eq!(map_places(&[4, 5, 6], &[4, 5, 6], &[10, 11, 12, 13]), [10, 11, 12, 13]);
     }
 }
