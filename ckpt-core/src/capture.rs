@@ -247,7 +247,8 @@ fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl S
         );
     }
     // Descriptors come first, since a file with no name is best read through one.
-    let (descriptions, objects) = descriptors::capture(&table, capture)?;
+    let (descriptions, mut objects) = descriptors::capture(&table, capture)?;
+    descriptors::read_waiting(&mut objects, &table, frozen, capture)?;
     let stopped: Vec<Pid> = frozen.live().filter(|parked| parked.stopped).map(|parked| parked.pid).collect();
     let processes = frozen.0.iter().map(|member| {
         let process = match member {

@@ -14,6 +14,7 @@ pub const KCMP_FILES: i32 = 2;
 pub const KCMP_FS: i32 = 3;
 pub const KCMP_SYSVSEM: i32 = 6;
 const KCMP_EPOLL_TFD: i32 = 7;
+const SIOCATMARK: u64 = 0x8905;
 
 fn kcmp(tasks: [Pid; 2], kind: i32, indexes: [u64; 2]) -> nix::Result<Ordering> {
     // SAFETY: the kernel only reads, and checks any pointer.
@@ -54,6 +55,7 @@ pub unsafe fn ioctl<T>(fd: impl AsFd, request: u64, mut value: T) -> nix::Result
 pub enum IntegerRequest {
     Unread = libc::FIONREAD,
     Unsent = libc::TIOCOUTQ,
+    AtUrgentByte = SIOCATMARK,
     PtyNumber = libc::TIOCGPTN,
     PtyLock = libc::TIOCSPTLCK,
     PtyPacketMode = libc::TIOCGPKT,
@@ -77,6 +79,13 @@ pub unsafe fn adopt(result: impl Into<i64>) -> nix::Result<OwnedFd> {
 pub fn socket(family: i32, kind: i32, protocol: i32) -> nix::Result<OwnedFd> {
     // SAFETY: it makes a descriptor.
     unsafe { adopt(libc::socket(family, kind | libc::SOCK_CLOEXEC, protocol)) }
+}
+
+/// Makes an IP socket unconnected again. A TCP connection is reset.
+pub fn disconnect(socket: impl AsFd) -> nix::Result<()> {
+    let none = libc::sockaddr { sa_family: libc::AF_UNSPEC as u16, sa_data: [0; 14] };
+    // SAFETY: the address is that long.
+    Errno::result(unsafe { libc::connect(socket.as_fd().as_raw_fd(), &none, size_of_val(&none) as u32) }).map(drop)
 }
 
 pub fn pidfd(process: Pid) -> nix::Result<OwnedFd> {

@@ -1,5 +1,5 @@
-/* unsavable userfaultfd|seccomp|connection: takes on, in stage 1, something that no checkpoint can hold. Stage 3 closes the
- * userfaultfd; a filter stays for good. */
+/* unsavable userfaultfd|seccomp|connection: takes on, in stage 1, something that no checkpoint can hold. Stage 2 accepts
+ * the connection and stage 3 closes the userfaultfd; a filter stays for good. */
 #include "stages.h"
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -11,12 +11,38 @@ static void install_filter(void) {
     OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){1, &allow}));
 }
 
+static int client, listener;
+
+/* A byte with a descriptor, for `sendmsg` or `recvmsg`. */
+static struct msghdr *parcel(int fd) {
+    static struct {
+        struct cmsghdr head;
+        int fd;
+    } rights;
+    static char byte;
+    static struct iovec part = {&byte, 1};
+    static struct msghdr message = {NULL, 0, &part, 1, &rights, sizeof rights};
+    rights.head = (struct cmsghdr){CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};
+    rights.fd = fd;
+    return &message;
+}
+
 static void leave_caller_waiting(void) {
     struct sockaddr address = {AF_UNIX, "listener"};
-    int listener = OK(socket(AF_UNIX, SOCK_STREAM, 0));
+    listener = OK(socket(AF_UNIX, SOCK_STREAM, 0)), client = OK(socket(AF_UNIX, SOCK_STREAM, 0));
     OK(bind(listener, &address, sizeof address));
     OK(listen(listener, 1));
-    OK(connect(OK(socket(AF_UNIX, SOCK_STREAM, 0)), &address, sizeof address));
+    OK(connect(client, &address, sizeof address));
+    OK(sendmsg(client, parcel(listener), 0));
+}
+
+static void answer_caller(void) {
+    int server = OK(accept(listener, NULL, NULL));
+    struct msghdr *message = parcel(-1);
+    CHECK(recvmsg(server, message, 0) == 1);
+    CHECK(stat_of(*(int *)CMSG_DATA(CMSG_FIRSTHDR(message))).st_ino == stat_of(listener).st_ino);
+    put(server, "answer");
+    CHECK(reads_exactly(client, "answer"));
 }
 
 int main(int argc, char **argv) {
@@ -28,6 +54,8 @@ int main(int argc, char **argv) {
             leave_caller_waiting();
         else if (stage == 1)
             fd = OK(syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY));
+        if (stage == 2 && listener)
+            answer_caller();
         if (stage == 3)
             close(fd);
     }

@@ -11,6 +11,7 @@ programs! {
     idle_io_uring_still_works,
     inotify_keeps_its_watches,
     memfd_keeps_its_contents_and_seals,
+    multicast_memberships_are_kept,
     named_unix_sockets_stay_bound,
     netlink_socket_still_answers,
     posix_queue_keeps_its_messages,
@@ -22,5 +23,8 @@ programs! {
     system_v_semaphores_keep_their_values,
     system_v_shared_memory_keeps_its_id,
     tcp_inside_the_job_keeps_its_data,
+    tcp_listener_keeps_its_queue,
     udp_inside_the_job_keeps_its_datagrams,
+    unix_connections_keep_their_names,
+    unix_listener_keeps_its_queue,
 }

@@ -28,6 +28,7 @@ pub use table::{Descriptor, Descriptors, Held, Table};
 
 use crate::capture::Capture;
 use crate::files::FileId;
+use crate::freeze::Frozen;
 use crate::restore::Restore;
 use crate::types::BytePath;
 use anyhow::{Context, Result, bail};
@@ -135,6 +136,14 @@ pub fn capture(table: &Table, capture: &mut Capture) -> Result<(Vec<Description>
     }
     let descriptions = table.held.iter().map(|held| Description { flags: held.flags, name: (&held.link).into() });
     Ok((descriptions.collect(), objects))
+}
+
+/// Adds the data in Unix connections that have yet to be accepted. The table is out of date afterwards.
+pub fn read_waiting(objects: &mut [Object], table: &Table, frozen: &Frozen, capture: &Capture) -> Result<()> {
+    objects.iter_mut().try_for_each(|object| match object {
+        Object::Unix(sockets) => sockets.read_waiting(table, frozen, &capture.tasks),
+        _ => Ok(()),
+    })
 }
 
 /// Says what kind of unsupported thing has this name.

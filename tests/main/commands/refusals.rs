@@ -44,12 +44,13 @@ fn a_periodic_checkpoint_that_fails_is_reported_and_tried_again() {
 }
 
 #[test]
-fn a_connection_that_is_never_accepted_is_refused_by_name() {
+fn a_waiting_connection_with_a_descriptor_in_flight_is_refused_by_name_and_unharmed() {
     let sandbox = Sandbox::with_program(UNSAVABLE);
     let mut job = Job::protect(&sandbox, "-- ./job connection");
     job.advance();
-    sandbox.run("ckpt checkpoint ck").exits(1).says("fd 3").says("yet to accept");
+    sandbox.run("ckpt checkpoint ck").exits(1).says("fd 3").says("yet to accept").says("in flight");
     job.advance();
+    job.checkpoint();
 }
 
 #[test]

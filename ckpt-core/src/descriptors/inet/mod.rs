@@ -1,7 +1,11 @@
 //! TCP and UDP sockets. A connection within the job is made again with its unread data; one to the outside reads as
 //! closed after that data.
 
-use super::socket::{ESTABLISHED, LISTENING, Options, peeking, shut};
+mod datagrams;
+mod multicast;
+mod waiting;
+
+use super::socket::{ESTABLISHED, LISTENING, Options, shut};
 use super::{DescriptionId, Held, Made, Resource, Table, each};
 use crate::capture::Capture;
 use crate::restore::Restore;
@@ -10,12 +14,16 @@ use crate::types::{Bytes, busy};
 use anyhow::{Context, Result, bail, ensure};
 use libc::*;
 use minicbor::{Decode, Encode};
+use multicast::{Joined, Membership};
 use nix::errno::Errno;
-use nix::sys::socket::{self, Backlog, MsgFlags, SockaddrStorage};
-use std::collections::HashMap;
+use nix::sys::socket::{self, Backlog, SockaddrStorage};
+use procfs::net::{TcpNetEntry, TcpState};
+use std::cell::LazyCell;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
+use waiting::{Queue, far_end, is_near, serves, with_open_door};
 
 const CLOSED: u8 = 7;
 const CLOSE_WAIT: u8 = 8;
@@ -41,6 +49,10 @@ struct Socket {
     state: State,
     #[n(4)]
     options: Options,
+    #[cbor(n(5), default)]
+    groups: Vec<Membership>,
+    #[cbor(n(6), default)]
+    queue: Queue,
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -63,6 +75,30 @@ enum State {
     /// UDP, with each unread datagram and its sender.
     #[n(3)]
     Datagrams(#[n(0)] Vec<(SocketAddr, Bytes)>),
+    /// It is in the queue of one of the job's listeners.
+    #[n(4)]
+    Calling,
+}
+
+/// The job's TCP connections, by their own address and their peer's.
+type Ends<'a> = HashMap<(SocketAddr, SocketAddr), &'a Held>;
+
+/// What is known of all the job's sockets before each is described.
+struct Survey<'a> {
+    ends: Ends<'a>,
+    listeners: Vec<SocketAddr>,
+    callers: HashSet<DescriptionId>,
+    groups: LazyCell<Vec<Joined>>,
+}
+
+/// The state, and for a listener the connections that wait and the most that may.
+fn tcp_info(fd: &OwnedFd) -> nix::Result<(u8, u32, u32)> {
+    sys::option::<[u32; 8]>(fd, IPPROTO_TCP, TCP_INFO).map(|[first, .., waiting, most]| (first as u8, waiting, most))
+}
+
+/// All of this node's TCP sockets.
+fn connections() -> Vec<TcpNetEntry> {
+    [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten().collect()
 }
 
 fn plain(address: nix::Result<SockaddrStorage>) -> Option<SocketAddr> {
@@ -120,58 +156,57 @@ fn flush(sender: impl AsFd, receiver: impl AsFd, patience: Duration, mut more: i
     Ok(is_done()?)
 }
 
-/// Whether a socket of this node that nobody holds any more still has data for the one at `local`.
-fn orphan_has_data(local: SocketAddr, remote: SocketAddr) -> bool {
-    let entries = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
-    let mut far_ends = entries.filter(|entry| {
-        (canonical(entry.local_address), canonical(entry.remote_address)) == (canonical(remote), canonical(local))
-    });
-    far_ends.any(|entry| entry.inode == 0 && entry.tx_queue > 1)
-}
-
 impl Socket {
-    fn capture(held: &Held, ours: &HashMap<(SocketAddr, SocketAddr), &Held>) -> Result<Self> {
+    fn capture(held: &Held, queue: Queue, survey: &Survey) -> Result<Self> {
         let (fd, own) = (&held.fd, local(&held.fd)?);
-        let remote = peer_address(fd);
+        let (remote, mut groups) = (peer_address(fd), Vec::new());
         let state = match sys::option(fd, SOL_SOCKET, SO_PROTOCOL)? {
-            IPPROTO_UDP => State::Datagrams(peeking(fd, || Ok(datagrams(fd)))?),
-            IPPROTO_TCP => Self::tcp_state(fd, own, remote, ours)?,
+            IPPROTO_UDP => {
+                groups = Membership::capture(fd, own.is_ipv6(), &survey.groups)?;
+                State::Datagrams(datagrams::peek(fd)?)
+            }
+            IPPROTO_TCP if survey.callers.contains(&held.id) => State::Calling,
+            IPPROTO_TCP => Self::tcp_state(fd, own, remote, survey)?,
             protocol => bail!("it is a socket of IP protocol {protocol}, which cannot be saved"),
         };
         // Otherwise what a crash leaves of its connections would keep the port from its restart for a minute.
-        if matches!(state, State::Listening(_) | State::Connected { .. }) {
+        if matches!(state, State::Listening(_) | State::Connected { .. } | State::Calling) {
             sys::set_option(fd, SOL_SOCKET, SO_REUSEADDR, &1)?;
         }
-        Ok(Self { id: held.id, local: own, remote, state, options: Options::capture(fd) })
+        let socket = Self { id: held.id, local: own, remote, state, options: Options::capture(fd), groups, queue };
+        let has_unread = matches!(&socket.state, State::Datagrams(unread) if !unread.is_empty());
+        if has_unread && own.ip().to_canonical().is_multicast() && socket.bound_group().is_none() {
+            busy!("it has unread datagrams for a group that it has not joined");
+        }
+        Ok(socket)
     }
 
-    fn tcp_state(
-        fd: &OwnedFd,
-        own: SocketAddr,
-        remote: Option<SocketAddr>,
-        ours: &HashMap<(SocketAddr, SocketAddr), &Held>,
-    ) -> Result<State> {
-        // For a listener these two counts are of the connections that wait, and the most that may.
-        let info = || {
-            sys::option::<[u32; 8]>(fd, IPPROTO_TCP, TCP_INFO)
-                .map(|[first, .., waiting, most]| (first as u8, waiting, most))
-        };
+    /// Its membership of the group whose address it is bound to.
+    fn bound_group(&self) -> Option<&Membership> {
+        self.groups.iter().find(|membership| membership.group == self.local.ip().to_canonical())
+    }
+
+    fn tcp_state(fd: &OwnedFd, own: SocketAddr, remote: Option<SocketAddr>, survey: &Survey) -> Result<State> {
         let ended = || sys::ready(fd, POLLRDHUP, Duration::ZERO) & POLLRDHUP != 0;
-        match info()? {
-            (LISTENING, 1.., _) => busy!("it has a connection that it has yet to accept"),
-            (LISTENING, 0, most) => return Ok(State::Listening(most as i32)),
+        match tcp_info(fd)? {
+            (LISTENING, _, most) => return Ok(State::Listening(most as i32)),
             (CLOSED, ..) if !ended() => return Ok(State::Unconnected),
             _ => {}
         }
-        let peer = remote.and_then(|remote| ours.get(&(canonical(remote), canonical(own))));
+        let peer = remote.and_then(|remote| survey.ends.get(&(canonical(remote), canonical(own))));
         match (peer, remote) {
             (Some(peer), _) if !flush(&peer.fd, fd, Duration::from_millis(300), || false)? => {
                 busy!("its connection holds more data than it can show")
             }
-            (None, Some(remote))
-                if !ended() && canonical(remote).ip() == canonical(own).ip() && orphan_has_data(own, remote) =>
-            {
-                busy!("its connection still has data coming from a socket that has been closed")
+            (None, Some(remote)) if !ended() && is_near(remote, own) => {
+                let (entries, is_ours) = (connections(), survey.listeners.iter().any(|own| serves(*own, remote)));
+                let far = far_end(&entries, own, remote);
+                if far.is_some_and(|far| far.inode == 0 && far.tx_queue > 1) {
+                    busy!("its connection still has data coming from a socket that has been closed");
+                }
+                if is_ours && far.is_none_or(|far| far.inode == 0) {
+                    busy!("it is connecting to a listener whose queue is full, or that defers it");
+                }
             }
             _ => {}
         }
@@ -182,13 +217,16 @@ impl Socket {
                 "it has urgent data, which cannot be saved"
             );
         }
-        let finished = [![ESTABLISHED, CLOSE_WAIT].contains(&info()?.0), ended()];
+        let finished = [![ESTABLISHED, CLOSE_WAIT].contains(&tcp_info(fd)?.0), ended()];
         Ok(State::Connected { peer: peer.map(|peer| peer.id), unread: unread.into(), finished })
     }
 
     /// Binds to the old port. An address that belonged to another node becomes any address of this one.
     fn bind(&self, fd: &OwnedFd, patience: Duration) -> Result<()> {
         let (mut address, began) = (self.local, Instant::now());
+        if let (SocketAddr::V6(address), Some(membership)) = (&mut address, self.bound_group()) {
+            address.set_scope_id(membership.interface());
+        }
         loop {
             match socket::bind(fd.as_raw_fd(), &SockaddrStorage::from(address)) {
                 Err(Errno::EADDRNOTAVAIL) if !address.ip().is_unspecified() => {
@@ -254,29 +292,10 @@ fn peer_address(fd: &OwnedFd) -> Option<SocketAddr> {
     plain(unsafe { socket::SockaddrLike::from_raw(bytes.as_ptr().cast(), Some(length as u32)) }.ok_or(Errno::EINVAL))
 }
 
-fn datagrams(fd: &OwnedFd) -> Vec<(SocketAddr, Bytes)> {
-    let mut buffer = vec![0; 1 << 16];
-    let next = || {
-        let mut parts = [std::io::IoSliceMut::new(&mut buffer)];
-        let found = socket::recvmsg::<SockaddrStorage>(
-            fd.as_raw_fd(),
-            &mut parts,
-            None,
-            MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT,
-        )
-        .ok()?;
-        let (sender, length) = (plain(found.address.ok_or(Errno::EINVAL))?, found.bytes);
-        Some((sender, buffer[..length].to_vec().into()))
-    };
-    // A read would also take an error that waits for the program.
-    if sys::ready(fd, POLLIN, Duration::ZERO) & POLLIN == 0 { Vec::new() } else { std::iter::from_fn(next).collect() }
-}
-
 /// Whether only connections that nobody holds any more are using a port.
 fn only_lingers(port: u16) -> bool {
-    let entries = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
-    let users: Vec<_> = entries.filter(|entry| entry.local_address.port() == port).collect();
-    users.iter().any(|entry| entry.inode == 0) && users.iter().all(|entry| entry.state != procfs::net::TcpState::Listen)
+    let users: Vec<_> = connections().into_iter().filter(|entry| entry.local_address.port() == port).collect();
+    users.iter().any(|entry| entry.inode == 0) && users.iter().all(|entry| entry.state != TcpState::Listen)
 }
 
 impl Resource for Sockets {
@@ -285,11 +304,25 @@ impl Resource for Sockets {
     }
 
     fn capture(held: &[&Held], _: &Table, _: &mut Capture) -> Result<Vec<Self>> {
-        let streams = held.iter().filter(|held| sys::option(&held.fd, SOL_SOCKET, SO_TYPE) == Ok(SOCK_STREAM));
-        let ours = streams
-            .filter_map(|held| Some(((canonical(local(&held.fd).ok()?), canonical(peer_address(&held.fd)?)), *held)))
+        let streams =
+            || held.iter().copied().filter(|held| sys::option(&held.fd, SOL_SOCKET, SO_TYPE) == Ok(SOCK_STREAM));
+        let ends = streams()
+            .filter_map(|held| Some(((canonical(local(&held.fd).ok()?), canonical(peer_address(&held.fd)?)), held)))
             .collect();
-        Ok(vec![Self(each(held, |held| Socket::capture(held, &ours))?)])
+        let listens = |held: &&Held| {
+            sys::option(&held.fd, SOL_SOCKET, SO_PROTOCOL) == Ok(IPPROTO_TCP)
+                && sys::option(&held.fd, SOL_SOCKET, SO_ACCEPTCONN) == Ok(1)
+        };
+        let listeners: Vec<&Held> = streams().filter(listens).collect();
+        let queues = each(&listeners, |listener| Ok((listener.id, Queue::capture(listener, &ends)?)))?;
+        let survey = Survey {
+            ends,
+            listeners: each(&listeners, |listener| local(&listener.fd))?,
+            callers: queues.iter().flat_map(|(_, queue)| &queue.callers).filter_map(|caller| caller.client).collect(),
+            groups: LazyCell::new(multicast::joined_on_this_node),
+        };
+        let mut queues: HashMap<_, _> = queues.into_iter().collect();
+        Ok(vec![Self(each(held, |held| Socket::capture(held, queues.remove(&held.id).unwrap_or_default(), &survey))?)])
     }
 
     /// Connections come first: they are made through listeners of their own, on the ports of the job's.
@@ -312,7 +345,7 @@ impl Resource for Sockets {
             }
             made.insert(socket.id, near);
         }
-        for socket in self.0.iter().filter(|socket| !matches!(socket.state, State::Connected { .. })) {
+        for socket in self.0.iter().filter(|socket| !matches!(socket.state, State::Connected { .. } | State::Calling)) {
             let is_tcp = !matches!(socket.state, State::Datagrams(_));
             let fd = new_socket(socket.local, if is_tcp { SOCK_STREAM } else { SOCK_DGRAM })?;
             socket.options.restore(&fd);
@@ -326,32 +359,42 @@ impl Resource for Sockets {
                 socket::listen(&fd, Backlog::new(backlog).unwrap_or(Backlog::MAXALLOWABLE))
                     .with_context(|| format!("cannot listen on {} again", socket.local))?;
             }
+            for membership in &socket.groups {
+                if let Err(error) = membership.join(&fd) {
+                    let (group, cause) = (membership.group, error.desc());
+                    restore.notes.push(format!("a socket cannot join the multicast group {group} here: {cause}"));
+                }
+            }
             made.insert(socket.id, fd);
+        }
+        for Socket { id, local, queue, .. } in &self.0 {
+            if queue.strangers > 0 {
+                let count = queue.strangers;
+                restore
+                    .notes
+                    .push(format!("connections from outside the job that waited at {local} are gone: {count}"));
+            }
+            if let Some(listener) = made.get(id).filter(|_| !queue.callers.is_empty()) {
+                let calls = queue.callers.iter().map(|caller| Ok(caller.client.zip(Some(caller.call(listener)?))));
+                let clients: Vec<_> = with_open_door(listener, || calls.collect())
+                    .with_context(|| format!("cannot make the connections that waited at {local} again"))?;
+                made.extend(clients.into_iter().flatten());
+            }
         }
         Ok(made.into_iter().collect())
     }
 
     fn fill(&self, restore: &Restore) -> Result<()> {
-        let udp = || {
-            self.0.iter().filter_map(|socket| {
-                if let State::Datagrams(unread) = &socket.state { Some((socket, unread)) } else { None }
-            })
-        };
-        for (socket, unread) in udp() {
-            let here = local(restore.description(socket.id)?)?;
-            for (sender, datagram) in unread {
-                // One from outside comes from a socket of ours, since its sender's address cannot be had.
-                let (stranger, ours) =
-                    (new_socket(here, SOCK_DGRAM)?, udp().find(|(other, _)| other.local.port() == sender.port()));
-                let from = ours.map_or(Ok(stranger.as_fd()), |(other, _)| restore.description(other.id))?;
-                let to = if here.ip().is_unspecified() { loopback(*sender, here.port()) } else { here };
-                socket::sendto(from.as_raw_fd(), datagram, &in_family(to, local(from)?), MsgFlags::empty())
-                    .context("cannot put back a UDP datagram")?;
-            }
-        }
+        datagrams::refill(&self.0, restore)?;
         for socket in &self.0 {
             let fd = restore.description(socket.id)?;
             socket.options.restore(fd);
+            // One that could not join has been reported.
+            for membership in socket.groups.iter().filter(|membership| membership.join(fd).is_ok()) {
+                membership
+                    .filter_sources(fd)
+                    .with_context(|| format!("cannot filter the sources of {}", membership.group))?;
+            }
             match (&socket.state, socket.remote) {
                 (State::Connected { finished, .. }, _) => shut(fd, false, finished[0]),
                 (State::Datagrams(_), Some(remote)) => {

@@ -1,26 +1,29 @@
 //! Unix sockets, with their unread data and the descriptors in it.
 
+mod diagnosis;
+mod names;
+mod waiting;
+
 use super::socket::{ESTABLISHED, LISTENING, Options, peeking, shut};
 use super::{DescriptionId, Held, Made, Resource, Table, each};
 use crate::capture::Capture;
 use crate::proc;
 use crate::restore::Restore;
 use crate::sys;
-use crate::types::{BytePath, Bytes, busy};
+use crate::types::{Bytes, busy};
 use anyhow::{Context, Result, ensure};
+use diagnosis::diagnose;
 use libc::*;
 use minicbor::{Decode, Encode};
+use names::{Name, introduce, name_bytes, shown};
 use nix::errno::Errno;
-use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, SockaddrLike, UnixAddr};
-use std::collections::HashMap;
+use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
-use std::fs;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
-use zerocopy::IntoBytes;
 
 const PEEK: i32 = MSG_PEEK | MSG_DONTWAIT;
 
@@ -46,16 +49,24 @@ struct Socket {
     shut: [bool; 2],
     #[n(6)]
     options: Options,
+    /// The name of a peer that is gone or outside the job.
+    #[cbor(n(7), default)]
+    far_name: Bytes,
+    /// For a listener, the connections that wait to be accepted, in order.
+    #[cbor(n(8), default)]
+    callers: Vec<Caller>,
+    /// How many more came from outside the job. It has not seen them, and after a restart never will.
+    #[cbor(n(9), default)]
+    strangers: usize,
 }
 
 #[derive(Debug, Encode, Decode)]
-struct Name {
-    /// As it was bound. An abstract name starts with a zero.
+struct Caller {
+    /// Nothing if it has been closed.
     #[n(0)]
-    bytes: Bytes,
-    /// The directory that a relative path starts from, and the file's mode, if the file is still there.
+    client: Option<DescriptionId>,
     #[n(1)]
-    file: Option<(BytePath, u32)>,
+    sent: Vec<Message>,
 }
 
 #[derive(Debug, PartialEq, Encode, Decode)]
@@ -69,9 +80,12 @@ enum State {
     /// Its peer has gone.
     #[n(3)]
     Widowed,
-    /// Its peer, which has this name, is outside the job.
+    /// Its peer is outside the job.
     #[n(4)]
-    Outside(#[n(0)] Bytes),
+    Outside,
+    /// It is among the callers of one of the job's listeners.
+    #[n(5)]
+    Calling,
 }
 
 #[derive(Clone, Debug, Default, Encode, Decode)]
@@ -83,16 +97,6 @@ pub struct Message {
     /// A datagram's sender's name.
     #[n(2)]
     sender: Bytes,
-}
-
-fn name_bytes(address: Option<UnixAddr>) -> Bytes {
-    let address = address.filter(|address| address.len() as usize > size_of::<sa_family_t>());
-    let path = address.as_ref().and_then(UnixAddr::path).map(|path| path.as_os_str().as_bytes().to_vec());
-    path.or_else(|| Some([b"\0", address?.as_abstract()?].concat())).unwrap_or_default().into()
-}
-
-fn address(name: &[u8]) -> nix::Result<UnixAddr> {
-    name.strip_prefix(b"\0").map_or_else(|| UnixAddr::new(name), UnixAddr::new_abstract)
 }
 
 /// Copies what waits in a socket, with our own descriptors for those in flight.
@@ -147,48 +151,12 @@ pub fn peek(fd: &OwnedFd) -> Result<Vec<(Message, Vec<OwnedFd>)>> {
     })
 }
 
-/// What the kernel's socket diagnostics tell.
-#[derive(Default)]
-struct Diagnosis {
-    state: u8,
-    /// The inode of its peer: 0 if that has been closed, or waits to be accepted.
-    peer: Option<u32>,
-    file_inode: Option<u32>,
-    /// For a listener, the connections that wait and the most that may.
-    queues: [u32; 2],
-    shutdown: u32,
-}
-
-fn diagnose(kernel: &OwnedFd, inode: u64) -> Result<Diagnosis> {
-    const SOCK_DIAG_BY_FAMILY: u32 = 20;
-    const SHOW_FILE_PEER_AND_QUEUES: u32 = 0x2 | 0x4 | 0x10;
-    let header = [40, SOCK_DIAG_BY_FAMILY | (NLM_F_REQUEST as u32) << 16, 0, 0];
-    let request = [AF_UNIX as u32, u32::MAX, inode as u32, SHOW_FILE_PEER_AND_QUEUES, u32::MAX, u32::MAX];
-    let mut reply = [0u32; 64];
-    nix::unistd::write(kernel, [&header[..], &request].concat().as_bytes())?;
-    let words = nix::unistd::read(kernel, reply.as_mut_bytes())? / 4;
-    ensure!(reply[1] & 0xffff == SOCK_DIAG_BY_FAMILY, "this kernel does not describe Unix sockets (CONFIG_UNIX_DIAG)");
-    let (mut found, mut rest) =
-        (Diagnosis { state: reply[4].to_ne_bytes()[2], ..Diagnosis::default() }, &reply[8..words]);
-    while let [head, values @ ..] = rest {
-        match (head >> 16, values) {
-            (1, [inode, ..]) => found.file_inode = Some(*inode),
-            (2, [peer, ..]) => found.peer = Some(*peer),
-            (4, [waiting, most, ..]) => found.queues = [*waiting, *most],
-            (6, [shutdown, ..]) => found.shutdown = shutdown & 3,
-            _ => {}
-        }
-        rest = rest.get((head & 0xffff).div_ceil(4).max(1) as usize..).unwrap_or_default();
-    }
-    Ok(found)
-}
-
 impl Socket {
     fn capture(held: &Held, kernel: &OwnedFd, ours: &HashMap<u64, DescriptionId>) -> Result<Self> {
         let (found, kind) = (diagnose(kernel, held.file.ino())?, sys::option(&held.fd, SOL_SOCKET, SO_TYPE)?);
         let state = match found.peer {
-            _ if found.state == LISTENING && found.queues[0] > 0 => {
-                busy!("it has a connection that it has yet to accept")
+            _ if found.state == LISTENING && found.queues[0] as usize != found.callers.len() => {
+                busy!("a connection to it has just come from outside the job")
             }
             _ if found.state == LISTENING => State::Listening(found.queues[1] as i32),
             None if found.state == ESTABLISHED && kind != SOCK_DGRAM => State::Widowed,
@@ -196,22 +164,28 @@ impl Socket {
             Some(0) if kind == SOCK_DGRAM || found.shutdown != 0 => State::Widowed,
             Some(peer) => match ours.get(&peer.into()) {
                 Some(peer) => State::Connected(*peer),
-                None => State::Outside(name_bytes(socket::getpeername(held.fd.as_raw_fd()).ok())),
+                None => State::Outside,
             },
         };
         let bytes = name_bytes(socket::getsockname(held.fd.as_raw_fd()).ok());
-        // An accepted socket shows its listener's name.
-        let bound =
-            !bytes.is_empty() && (kind == SOCK_DGRAM || matches!(state, State::Unconnected | State::Listening(_)));
         let directory = held.holder.and_then(|(_, pid, _)| proc::link(pid, "cwd").ok()).unwrap_or_else(|| "/".into());
         let file = directory
             .join(OsStr::from_bytes(&bytes))
             .metadata()
             .ok()
             .filter(|file| Some(file.ino() as u32) == found.file_inode);
-        let name = bound.then(|| Name { bytes, file: file.map(|file| ((&directory).into(), file.mode())) });
+        let name =
+            (!bytes.is_empty()).then(|| Name { bytes, file: file.map(|file| ((&directory).into(), file.mode())) });
         let shut = [found.shutdown & 1 != 0, found.shutdown & 2 != 0];
+        let is_lone = matches!(state, State::Widowed | State::Outside);
+        let callers: Vec<_> = (found.callers.iter())
+            .filter_map(|inode| if *inode == 0 { Some(None) } else { ours.get(&u64::from(*inode)).copied().map(Some) })
+            .map(|client| Caller { client, sent: Vec::new() })
+            .collect();
         Ok(Self {
+            far_name: name_bytes(is_lone.then(|| socket::getpeername(held.fd.as_raw_fd()).ok()).flatten()),
+            strangers: found.callers.len() - callers.len(),
+            callers,
             id: held.id,
             kind,
             name,
@@ -226,37 +200,13 @@ impl Socket {
         socket::socketpair(AddressFamily::Unix, SockType::try_from(self.kind)?, None, SockFlag::SOCK_CLOEXEC)
     }
 
-    /// Runs `act` on the socket's address, from the directory that a relative one needs. No other thread runs yet.
     fn at_address<T>(&self, restore: &Restore, act: impl FnOnce(&UnixAddr) -> Result<T>) -> Result<Option<T>> {
-        let Some(Name { bytes, file }) = &self.name else { return Ok(None) };
-        let Some((directory, _)) = file else { return (bytes[0] == 0).then(|| act(&address(bytes)?)).transpose() };
-        let (path, back) = (restore.map.apply(Path::new(OsStr::from_bytes(bytes))), fs::File::open(".")?);
-        if path.is_relative() {
-            std::env::set_current_dir(restore.map.apply(directory))?;
-        }
-        let done = UnixAddr::new(&path).map_err(Into::into).and_then(|address| act(&address));
-        nix::unistd::fchdir(back)?;
-        done.map(Some)
+        self.name.as_ref().map_or(Ok(None), |name| name.at_address(restore, act))
     }
 
-    fn bind(&self, fd: &OwnedFd, restore: &Restore) -> Result<()> {
-        let bound = self.at_address(restore, |address| {
-            let file = address.path().zip(self.name.as_ref().and_then(|name| name.file.as_ref()));
-            if let Some((path, _)) =
-                file.filter(|(path, _)| path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket()))
-            {
-                fs::remove_file(path)?;
-            }
-            socket::bind(fd.as_raw_fd(), address).with_context(|| format!("cannot bind a socket to {address}"))?;
-            Ok(file
-                .map(|(path, (_, mode))| fs::set_permissions(path, fs::Permissions::from_mode(*mode)))
-                .transpose()?)
-        })?;
-        // A name whose file has been removed leads nowhere, so any will do for a listener.
-        if bound.is_none() && matches!(self.state, State::Listening(_)) {
-            socket::bind(fd.as_raw_fd(), &UnixAddr::new_unnamed())?;
-        }
-        Ok(())
+    /// Whether its name, if it has one, is surely its own. An accepted socket shows its listener's.
+    fn owns_name(&self) -> bool {
+        self.kind == SOCK_DGRAM || matches!(self.state, State::Unconnected | State::Listening(_))
     }
 }
 
@@ -288,11 +238,91 @@ impl Sockets {
         let State::Connected(peer) = socket.state else { return None };
         self.get(peer).filter(|peer| peer.state == State::Connected(socket.id) && peer.id != socket.id)
     }
+
+    fn named(&self, bytes: &Bytes) -> impl Iterator<Item = (&Socket, &Name)> {
+        let all = self.0.iter().filter_map(|socket| Some((socket, socket.name.as_ref()?)));
+        all.filter(move |(_, name)| name.bytes == *bytes)
+    }
+
+    /// Runs `then` while `fd` has the name. If it cannot have it, the user is told, and nothing runs.
+    fn borrow<T>(
+        &self,
+        (fd, name): (&OwnedFd, &Name),
+        restore: &mut Restore,
+        then: impl FnOnce(&UnixAddr) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let replaced = self.named(&name.bytes).any(|(socket, name)| socket.owns_name() && name.file.is_some());
+        let mut outcome = None;
+        let borrowed = name.borrow(fd, (restore, replaced), |address| {
+            outcome = Some(then(address));
+            Ok(())
+        });
+        if let Err(error) = borrowed {
+            restore.notes.push(format!("a socket cannot have its name {} again: {error:#}", shown(&name.bytes)));
+        }
+        outcome.transpose()
+    }
+
+    fn client(&self, kind: i32, name: Option<&Name>, restore: &mut Restore) -> Result<OwnedFd> {
+        let fd = sys::socket(AF_UNIX, kind, 0)?;
+        name.map(|name| self.borrow((&fd, name), restore, |_| Ok(()))).transpose()?;
+        Ok(fd)
+    }
+
+    /// A socket and its peer, with their names. That of a peer outside the job is not the job's to take.
+    fn connection(&self, socket: &Socket, restore: &mut Restore) -> Result<(OwnedFd, OwnedFd)> {
+        let far = || self.named(&socket.far_name).map(|(_, name)| Name { file: None, ..name.clone() }).next();
+        let far = self.partner(socket).map_or_else(far, |partner| partner.name.clone());
+        let mut names = [socket.name.as_ref(), far.as_ref()].map(|name| name.filter(|_| socket.kind != SOCK_DGRAM));
+        // The end that was accepted shares its name with its listener, and with others that were.
+        let [near_users, far_users] = names.map(|name| name.map_or(0, |name| self.named(&name.bytes).count()));
+        let swapped = far_users > near_users;
+        names.rotate_left(swapped.into());
+        let [Some(served), calling] = names else { return Ok(socket.pair()?) };
+        let (client, listener) = (self.client(socket.kind, calling, restore)?, sys::socket(AF_UNIX, socket.kind, 0)?);
+        Ok(match self.borrow((&listener, served), restore, |address| introduce(&client, &listener, address))? {
+            Some(accepted) if swapped => (client, accepted),
+            Some(accepted) => (accepted, client),
+            None => socket.pair()?,
+        })
+    }
+
+    /// Binds a socket that owns its name. A listener's callers connect while that name leads to it.
+    fn bind(&self, socket: &Socket, fd: &OwnedFd, restore: &mut Restore) -> Result<Made> {
+        let mut clients = Made::new();
+        for (caller, place) in socket.callers.iter().zip(1..) {
+            let name = caller.client.and_then(|id| self.get(id)?.name.as_ref());
+            let id = caller.client.unwrap_or(closed_caller(socket.id, place));
+            clients.push((id, self.client(socket.kind, name, restore)?));
+        }
+        let listen = |address: &UnixAddr| {
+            let State::Listening(backlog) = socket.state else { return Ok(()) };
+            socket::listen(fd, Backlog::MAXALLOWABLE)?;
+            for (_, client) in &clients {
+                nix::fcntl::fcntl(client, nix::fcntl::FcntlArg::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK))?;
+                socket::connect(client.as_raw_fd(), address).context("cannot make a waiting connection again")?;
+            }
+            Ok(socket::listen(fd, Backlog::new(backlog).unwrap_or(Backlog::MAXALLOWABLE))?)
+        };
+        let Some(name) = &socket.name else { return Ok(clients) };
+        let bound = name.bind(fd, restore, listen)?.is_some() || self.borrow((fd, name), restore, listen)?.is_some();
+        // A name whose file has been removed leads nowhere, so any will do for a listener.
+        if !bound && matches!(socket.state, State::Listening(_)) {
+            socket::bind(fd.as_raw_fd(), &UnixAddr::new_unnamed())?;
+            listen(&socket::getsockname(fd.as_raw_fd())?)?;
+        }
+        Ok(clients)
+    }
 }
 
 /// Stands for the far end of a socket that has none in the job, until its data has been put back.
 fn far_end(id: DescriptionId) -> DescriptionId {
     DescriptionId(usize::MAX - id.0)
+}
+
+/// The same for a client that has been closed, by its place in a listener's queue.
+fn closed_caller(listener: DescriptionId, place: usize) -> DescriptionId {
+    DescriptionId(far_end(listener).0 - (place << 32))
 }
 
 impl Resource for Sockets {
@@ -304,41 +334,60 @@ impl Resource for Sockets {
         let kernel =
             sys::socket(AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG).context("cannot ask the kernel about Unix sockets")?;
         let ours = held.iter().map(|held| (held.file.ino(), held.id)).collect();
-        Ok(vec![Self(each(held, |held| Socket::capture(held, &kernel, &ours))?)])
+        let mut sockets = each(held, |held| Socket::capture(held, &kernel, &ours))?;
+        let calling: HashSet<_> =
+            sockets.iter().flat_map(|socket| &socket.callers).filter_map(|caller| caller.client).collect();
+        sockets
+            .iter_mut()
+            .filter(|socket| calling.contains(&socket.id))
+            .for_each(|socket| socket.state = State::Calling);
+        Ok(vec![Self(sockets)])
     }
 
+    /// Connections come first: they are made through listeners of their own, under the names of the job's.
     fn open(&self, restore: &mut Restore) -> Result<Made> {
         let mut made = HashMap::new();
-        for socket in &self.0 {
-            let lone_end = matches!(socket.state, State::Widowed | State::Outside(_))
+        for socket in self.0.iter().filter(|socket| socket.state != State::Calling) {
+            let lone_end = matches!(socket.state, State::Widowed | State::Outside)
                 && (socket.kind != SOCK_DGRAM || socket.name.is_none());
             match self.partner(socket).map(|partner| partner.id).or(lone_end.then(|| far_end(socket.id))) {
                 _ if made.contains_key(&socket.id) => {}
-                Some(other) => made.extend(socket.pair().map(|(one, two)| [(socket.id, one), (other, two)])?),
+                Some(other) => {
+                    made.extend(self.connection(socket, restore).map(|(one, two)| [(socket.id, one), (other, two)])?)
+                }
                 None => _ = made.insert(socket.id, sys::socket(AF_UNIX, socket.kind, 0)?),
             }
-            socket.bind(&made[&socket.id], restore)?;
-            match &socket.state {
-                State::Listening(backlog) => {
-                    socket::listen(&made[&socket.id], Backlog::new(*backlog).unwrap_or(Backlog::MAXALLOWABLE))?
-                }
-                State::Outside(name) => {
-                    let name = String::from_utf8_lossy(name).replace('\0', "@");
-                    restore.notes.push(format!(
-                        "a connection led outside the job, to {}, and now reads as closed",
-                        if name.is_empty() { "a process" } else { &name }
-                    ));
-                }
-                _ => {}
+            if socket.state == State::Outside {
+                let name = if socket.far_name.is_empty() { "a process".into() } else { shown(&socket.far_name) };
+                restore.notes.push(format!("a connection led outside the job, to {name}, and now reads as closed"));
             }
+            if let (count @ 1.., Some(name)) = (socket.strangers, &socket.name) {
+                let name = shown(&name.bytes);
+                restore.notes.push(format!("connections from outside the job that waited at {name} are gone: {count}"));
+            }
+        }
+        // A name whose file has been removed may be another socket's too, which must have it last.
+        let mut owners: Vec<&Socket> = self.0.iter().filter(|socket| socket.owns_name()).collect();
+        owners.sort_by_key(|socket| socket.name.as_ref().is_some_and(|name| name.file.is_some()));
+        for socket in owners {
+            let clients = self.bind(socket, &made[&socket.id], restore)?;
+            made.extend(clients);
         }
         Ok(made.into_iter().collect())
     }
 
     fn fill(&self, restore: &Restore) -> Result<()> {
-        let named: HashMap<&[u8], DescriptionId> =
-            self.0.iter().filter_map(|socket| Some((socket.name.as_ref()?.bytes.as_slice(), socket.id))).collect();
+        let named: HashMap<&[u8], DescriptionId> = self
+            .0
+            .iter()
+            .filter(|socket| socket.kind == SOCK_DGRAM)
+            .filter_map(|socket| Some((socket.name.as_ref()?.bytes.as_slice(), socket.id)))
+            .collect();
         for socket in &self.0 {
+            for (caller, place) in socket.callers.iter().zip(1..) {
+                let client = restore.description(caller.client.unwrap_or(closed_caller(socket.id, place)))?;
+                caller.sent.iter().try_for_each(|message| send(client, message, None, restore))?;
+            }
             let peer = restore.description(self.partner(socket).map_or(far_end(socket.id), |partner| partner.id));
             for message in &socket.unread {
                 if let Ok(peer) = peer {
