@@ -15,6 +15,7 @@ const RUN_EXAMPLES: &str = "\
 Examples:
   ckpt-run -- ./simulate input.dat            protect a program; after a crash, `ckpt restart`
   ckpt-run --resume -i 30m -- ./simulate      the same line starts it and continues it
+  ckpt-run -- mpirun -n 64 ./solver           protect an MPI job
 
 Each option has a variable, such as CKPT_INTERVAL or CKPT_RESUME=1.
 Exit status: the job's own; 75 if it was checkpointed and stopped; 125 if ckpt-run refused or failed;
@@ -24,6 +25,7 @@ const CKPT_EXAMPLES: &str = "\
 Examples:
   ckpt checkpoint --stop        save the job under ./checkpoints, and end it
   ckpt restart                  continue it
+  ckpt restart -- srun -n 8     continue an MPI job under another launcher
   ckpt list run7/ck --json      the checkpoints of the job in another directory";
 
 /// Runs a program so that it can be checkpointed, and continued after a crash.
@@ -159,6 +161,9 @@ pub struct Restart {
     pub map: Vec<(PathBuf, PathBuf)>,
     #[command(flatten)]
     pub options: Options,
+    /// The launcher for an MPI job, without the program [default: the one that it last had]
+    #[arg(last = true)]
+    pub launcher: Vec<OsString>,
 }
 
 /// Either path may hold an equals sign, so the split is at one after which something exists.

@@ -34,6 +34,7 @@ pub struct Report {
 #[derive(Serialize, Deserialize)]
 enum Message {
     Progress(u64, u64),
+    Note(String),
     Answer(Result<Report, String>),
 }
 
@@ -73,6 +74,12 @@ impl Asker {
     pub fn progress(&self, done: u64, total: u64) {
         if let Self::Socket(_) = self {
             self.send(&Message::Progress(done, total));
+        }
+    }
+
+    pub fn note(&self, note: &str) {
+        if let Self::Socket(_) = self {
+            self.send(&Message::Note(note.into()));
         }
     }
 
@@ -116,6 +123,7 @@ pub fn ask(dir: &JobDir, request: Request, progress: impl Fn(u64, u64)) -> Resul
     loop {
         match next()?.map(|bytes| serde_json::from_slice(&bytes)).transpose()? {
             Some(Message::Progress(done, total)) => progress(done, total),
+            Some(Message::Note(note)) => crate::output::alert(note),
             Some(Message::Answer(answer)) => return answer.map(Some).map_err(|error| anyhow!(error)),
             None => bail!("the job in {} ended before it answered", dir.name.display()),
         }

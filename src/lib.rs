@@ -5,10 +5,12 @@ mod commands;
 mod control;
 mod job;
 mod output;
+mod ranks;
 mod start;
 mod supervisor;
 
 use arguments::{Ckpt, Command, Run};
+use ckpt_abi::mpi::{RANK, STAND_IN};
 use clap::Parser;
 use std::process::ExitCode;
 
@@ -17,7 +19,24 @@ const STOPPED: u8 = 75;
 /// `ckpt-run` or `ckpt restart` itself refused or failed.
 const REFUSED: u8 = 125;
 
+/// Either program has three more roles, in which ckpt itself starts it.
+fn other_role() -> Option<ExitCode> {
+    let words: Vec<std::ffi::OsString> = std::env::args_os().collect();
+    let is = |word: &std::ffi::OsString, role: &std::ffi::CStr| word.as_encoded_bytes() == role.to_bytes();
+    let outcome = match &words[..] {
+        [name, file, words @ ..] if is(name, STAND_IN) => ranks::stand_in::run(file, words),
+        [name] if is(name, ranks::runner::NAME) => ranks::runner::run(),
+        // A launcher that is given a command cannot be told what to call it.
+        [name, rest @ ..] | [_, name, rest @ ..] if is(name, RANK) => ranks::rank::run(rest),
+        _ => return None,
+    };
+    Some(outcome.map_or_else(|error| failure(&error, REFUSED), ExitCode::from))
+}
+
 pub fn ckpt_run() -> ExitCode {
+    if let Some(status) = other_role() {
+        return status;
+    }
     let run = match Run::try_parse() {
         Ok(run) => run,
         Err(usage) => return wrong_usage(&usage, REFUSED),
@@ -26,6 +45,9 @@ pub fn ckpt_run() -> ExitCode {
 }
 
 pub fn ckpt() -> ExitCode {
+    if let Some(status) = other_role() {
+        return status;
+    }
     let restarts = std::env::args_os().nth(1).is_some_and(|word| word == "restart");
     match Ckpt::try_parse().map(|ckpt| ckpt.command) {
         Err(usage) => wrong_usage(&usage, if restarts { REFUSED } else { 2 }),

@@ -7,6 +7,7 @@
 
 pub mod arch;
 pub mod elf;
+pub mod mpi;
 pub mod notice;
 pub mod script;
 pub mod settings;
@@ -59,6 +60,8 @@ pub struct State {
     pub linger: AtomicU64,
     /// Nonzero once the program has asked for a priority-inheriting mutex.
     pub inherits_priority: AtomicU64,
+    /// How the program uses MPI; see [`mpi::UNUSED`].
+    pub mpi: AtomicU64,
     /// Address and length of the mapping that the threads left a restart through. The next checkpoint removes it.
     pub leftover: [AtomicU64; 2],
     /// Address and count of this process's copy of the [`settings::Alias`] table.
@@ -116,6 +119,8 @@ pub struct Seat {
     /// Space for a [`arch::Finish`], for a thread whose signal frame fills the space under its stack pointer.
     pub room: [AtomicU64; arch::FINISH_WORDS],
 }
+
+pub const SOCKET_PREFIX: &[u8] = b"\0ckpt-";
 
 /// The abstract socket name for a token. It starts with the zero byte that marks it as abstract.
 pub fn socket_name(token: u64) -> [u8; 22] {

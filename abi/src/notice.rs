@@ -30,5 +30,10 @@ pub const TRUNCATE: u32 = 6;
 pub const CHANGE_MODE: u32 = 7;
 /// A thread is about to start a program that [bypasses libc](crate::elf::bypasses_libc); `detail` is its id.
 pub const START: u32 = 8;
+/// The program is starting MPI; `detail` is the descriptor of an empty file, for the shim.
+pub const SHIM: u32 = 12;
+/// The connection goes on as the link to a shim, or to the stand-in for a launcher.
+pub const LIBRARY: u32 = 13;
+pub const STEP: u32 = 14;
 /// The job has got hold of a System V object: add its [`kind`](crate::settings::Alias::kind). `detail` is its real id.
 pub const IPC: u32 = 16;

@@ -24,6 +24,9 @@ pub struct Settings {
     pub directory: [[u8; 256]; 2],
     /// The old and the new path of each directory that has moved, each ended by a zero. The first that fits is used.
     pub moves: [u8; 2048],
+    /// Words, each ended by a zero. The first is the program that stands in for launchers. Any more make this the
+    /// agent of a launcher, and that the program which supervises ranks: a ticket, and the variables that mark a rank.
+    pub takeover: [u8; 2048],
 }
 
 /// The second of the two environment entries that carry the agent into a new program; the first is `LD_PRELOAD`.

@@ -25,6 +25,7 @@ pub const LEFTOVER: usize = offset_of!(State, leftover);
 pub const ALIASES: usize = offset_of!(State, aliases);
 pub const RSEQ_OFFSET: usize = offset_of!(State, rseq_offset);
 pub const INHERITS_PRIORITY: usize = offset_of!(State, inherits_priority);
+pub const MPI: usize = offset_of!(State, mpi);
 pub const EXAMINED: usize = offset_of!(State, examined);
 pub const EXECUTABLE: usize = offset_of!(State, executable);
 
@@ -142,6 +143,8 @@ pub struct Preload {
     file: File,
     pub settings: Settings,
     pub aliases: Vec<Alias>,
+    /// Whether a launcher that the job starts is replaced by a stand-in.
+    pub diverts_launchers: bool,
 }
 
 impl Preload {
@@ -158,7 +161,7 @@ impl Preload {
                 .zip(name.as_os_str().as_bytes())
                 .for_each(|(place, byte)| *place = *byte);
         }
-        Ok(Self { file, settings, aliases: Vec::new() })
+        Ok(Self { file, settings, aliases: Vec::new(), diverts_launchers: true })
     }
 
     /// Has the agents follow the directories that have moved since the job started.
@@ -191,17 +194,35 @@ impl Preload {
         let path = self.path(keeper);
         let path = path.as_os_str().as_bytes();
         self.settings.preload[..path.len()].copy_from_slice(path);
+        if self.diverts_launchers {
+            let program = proc::path(keeper, "exe");
+            self.settings.takeover[..program.as_os_str().len()].copy_from_slice(program.as_os_str().as_bytes());
+        }
         let table = (LIBRARY.len() as u64).next_multiple_of(PAGE);
         self.settings.aliases = [table, self.aliases.len() as u64];
-        let address = Flat::at(0)?.layout.settings;
-        let segments = Elf::parse(LIBRARY)?.program_headers;
-        let data = segments.iter().find(|segment| segment.vm_range().contains(&(address as usize)));
-        let place = data.map(|data| address - data.p_vaddr + data.p_offset).context("the agent has no settings")?;
-        for (bytes, offset) in [(LIBRARY, 0), (self.settings.as_bytes(), place), (self.aliases.as_bytes(), table)] {
+        for (bytes, offset) in
+            [(LIBRARY, 0), (self.settings.as_bytes(), settings_offset()?), (self.aliases.as_bytes(), table)]
+        {
             self.file.write_all_at(bytes, offset).context("cannot write the agent's file")?;
         }
         Ok(())
     }
+}
+
+/// Where the settings lie in the agent's file.
+fn settings_offset() -> Result<u64> {
+    let (address, segments) = (Flat::at(0)?.layout.settings, Elf::parse(LIBRARY)?.program_headers);
+    let data = segments.iter().find(|segment| segment.vm_range().contains(&(address as usize)));
+    data.map(|data| address - data.p_vaddr + data.p_offset).context("the agent has no settings")
+}
+
+/// The agent for a launcher and all that it starts. `words` are those of [`Settings::takeover`].
+pub fn for_launcher(words: &[&[u8]]) -> Result<Vec<u8>> {
+    let (mut settings, mut library, words) = (Settings::new_zeroed(), LIBRARY.to_vec(), words.join(&0));
+    ensure!(words.len() + 2 <= settings.takeover.len(), "the paths of ckpt and of the job's directory are too long");
+    settings.takeover[..words.len()].copy_from_slice(&words);
+    library[settings_offset()? as usize..][..size_of::<Settings>()].copy_from_slice(settings.as_bytes());
+    Ok(library)
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use crate::image::{Image, Surroundings};
 use crate::proc::{self, Fields};
 use crate::process::{Process, threads};
 use crate::remote::room;
-use crate::types::{Busy, BytePath, TaskId};
+use crate::types::{BytePath, TaskId};
 use crate::witness::Witness;
 use crate::{call, ipc};
 use anyhow::{Context, Result, anyhow};
@@ -22,8 +22,6 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-/// How long a job that is in a passing state is given to leave it.
-const RETRY_FOR: Duration = Duration::from_secs(3);
 const TICK: Duration = Duration::from_millis(100);
 
 /// A running job, as its supervisor knows it.
@@ -98,11 +96,29 @@ pub struct Taken {
     pub pause: Duration,
 }
 
+/// The other supervisors of a job that has ranks. Each step waits until all have come as far, or fails.
+pub trait Company: Sync {
+    /// How many share this node's cores and memory.
+    fn sharers(&self) -> usize;
+    fn prepared(&self) -> Result<()>;
+    fn frozen(&self, witness: &Mutex<Witness>) -> Result<()>;
+    fn copied(&self, then: Then) -> Result<()>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Occasion<'a> {
+    pub then: Then,
+    /// The segment of the journal that it begins.
+    pub segment: u64,
+    pub meter: &'a Meter,
+    pub company: &'a dyn Company,
+}
+
 /// Takes the checkpoints of one job.
+#[derive(Default)]
 pub struct Checkpointer {
     freezer: Freezer,
     known: Known,
-    next_segment: u64,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -110,54 +126,47 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Checkpointer {
-    pub fn new(next_segment: u64) -> Self {
-        Self { freezer: Freezer::default(), known: Known::default(), next_segment }
-    }
-
-    /// Takes a checkpoint, and hands it to `commit`. Whatever fails, the job runs on. `tick` is called now and then.
+    /// Takes a checkpoint, and hands it to `commit`. Whatever fails, the job runs on; after a [`Busy`](crate::types::Busy)
+    /// it is worth another try. `tick` is called now and then.
     pub fn take<T: Send>(
         &mut self,
-        job: &Job,
-        witness: &Mutex<Witness>,
-        (then, meter, tick): (Then, &Meter, &dyn Fn()),
-        writer: impl Fn() -> Result<Writer> + Sync,
-        commit: impl Fn(Writer, Taken) -> Result<T> + Sync,
+        (job, witness): (&Job, &Mutex<Witness>),
+        occasion: Occasion,
+        tick: &dyn Fn(),
+        writer: Writer,
+        commit: impl FnOnce(Writer, Taken) -> Result<T> + Send,
     ) -> Result<T> {
-        let (began, mut delay) = (Instant::now(), Duration::from_millis(2));
-        loop {
-            let (running, ended) = std::sync::mpsc::channel::<()>();
-            let attempt = || {
-                let _running = running;
-                self.attempt(job, witness, (then, meter), writer()?, &commit)
-            };
-            let outcome = std::thread::scope(|scope| {
-                let thread = std::thread::Builder::new().spawn_scoped(scope, attempt)?;
-                while ended.recv_timeout(TICK) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
-                    tick();
-                }
+        let (running, ended) = std::sync::mpsc::channel::<()>();
+        let attempt = || {
+            let _running = running;
+            self.attempt(job, witness, occasion, writer, commit)
+        };
+        let outcome = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, attempt)?;
+            while ended.recv_timeout(TICK) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
                 tick();
-                std::io::Result::Ok(thread.join())
-            })?;
-            match outcome.unwrap_or_else(|_| Err(anyhow!("ckpt has a bug; please report the message above"))) {
-                Err(error) if error.is::<Busy>() && began.elapsed() < RETRY_FOR => std::thread::sleep(delay),
-                outcome => return outcome,
             }
-            delay = (delay * 2).min(RETRY_FOR / 10);
-        }
+            tick();
+            std::io::Result::Ok(thread.join())
+        })?;
+        outcome.unwrap_or_else(|_| Err(anyhow!("ckpt has a bug; please report the message above")))
     }
 
     fn attempt<T>(
         &mut self,
         job: &Job,
         witness: &Mutex<Witness>,
-        (then, meter): (Then, &Meter),
+        Occasion { then, segment, meter, company }: Occasion,
         writer: Writer,
-        commit: impl Fn(Writer, Taken) -> Result<T>,
+        commit: impl FnOnce(Writer, Taken) -> Result<T>,
     ) -> Result<T> {
-        let mut staging = if then == Then::RunOn { Staging::for_job(job.keeper) } else { Staging::default() };
+        let sharers = company.sharers();
+        let mut staging = if then == Then::RunOn { Staging::for_job(job.keeper, sharers) } else { Staging::default() };
         let (mut saver, mut unsynced) = (Saver::new(&writer, meter), Unsynced::default());
+        company.prepared()?;
         let stopped_at = Instant::now();
         let frozen = self.freezer.freeze(job.keeper, &job.preload.settings)?;
+        company.frozen(witness)?;
 
         let mut watching = lock(witness);
         let mut capture =
@@ -167,9 +176,8 @@ impl Checkpointer {
         saver.while_frozen(&mut staging)?;
         // Our copies of its descriptors would keep its pipes open and its locks held.
         drop(borrowed);
-        image.segment = self.next_segment;
-        self.next_segment += 1;
-        watching.journal.begin(image.segment);
+        image.segment = segment;
+        watching.begin(segment);
         image.shared_files = watching.journal.shared().map(BytePath::from).collect();
         // Until its first checkpoint, nothing hears of what a static or Go program writes.
         let unheard =
@@ -186,6 +194,7 @@ impl Checkpointer {
                 .collect(),
         );
         drop(watching);
+        company.copied(then)?;
 
         // The job keeps the cores that it was using, unless it uses them all.
         let (cores, busy) = (parallel::cores(), frozen.busy_threads());
@@ -219,7 +228,7 @@ impl Checkpointer {
         // The checkpoints are about to go, so the results must not be lost with the node.
         witness.take_unsynced(&mut unsynced);
         unsynced.sync()?;
-        Ok(Image { descriptions, objects, files, contents, segment: self.next_segment, ..Image::default() })
+        Ok(Image { descriptions, objects, files, contents, ..Image::default() })
     }
 }
 

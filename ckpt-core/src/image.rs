@@ -6,9 +6,9 @@ use crate::contents::{Content, Kind};
 use crate::descriptors::{Description, Object};
 use crate::files::{File, Role};
 use crate::ipc::SystemV;
-use crate::process::{Live, Process};
-use crate::types::{BytePath, TaskId};
-use anyhow::{Context, Result, ensure};
+use crate::process::{Life, Live, Process};
+use crate::types::{BytePath, Bytes, TaskId};
+use anyhow::{Context, Result, bail, ensure};
 use minicbor::{Decode, Encode};
 use std::collections::BTreeSet;
 
@@ -40,6 +40,9 @@ pub struct Image {
     /// Files that others were seen to append to.
     #[n(9)]
     pub shared_files: Vec<BytePath>,
+    /// What the supervisor of a rank keeps of its own.
+    #[n(10)]
+    pub annex: Option<Bytes>,
 }
 
 /// What lay around the job.
@@ -108,6 +111,20 @@ impl Image {
             .filter(is_whole)
             .filter(is_hashed)
             .map(|file| &*file.path)
+    }
+
+    /// For a checkpoint that answers a `SIGTERM`, which the restarted job is not to get.
+    pub fn forget_termination(&mut self) -> Result<()> {
+        for process in &mut self.processes {
+            match &mut process.life {
+                Life::Live(live) => live.signals.forget_termination(),
+                Life::Zombie(libc::SIGTERM) => {
+                    bail!("the signal has already ended pid {} ({})", process.id, process.name)
+                }
+                Life::Zombie(_) => {}
+            }
+        }
+        Ok(())
     }
 
     pub fn live(&self) -> impl Iterator<Item = (&Process, &Live)> {

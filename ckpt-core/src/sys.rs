@@ -149,12 +149,18 @@ pub struct Listener {
 
 impl Listener {
     pub fn new() -> nix::Result<Self> {
-        use nix::sys::socket::{Backlog, bind, listen};
-        let token = rand::random_range(1..=u64::MAX);
+        Self::claim(rand::random_range(1..=u64::MAX)).and_then(Self::open)
+    }
+
+    /// Only one process on a node can have a token. Others can connect once it is [`open`](Self::open).
+    pub fn claim(token: u64) -> nix::Result<Self> {
         let socket = Self::socket(SockFlag::SOCK_NONBLOCK)?;
-        bind(socket.as_raw_fd(), &Self::address(token)?)?;
-        listen(&socket, Backlog::MAXALLOWABLE)?;
+        nix::sys::socket::bind(socket.as_raw_fd(), &Self::address(token)?)?;
         Ok(Self { socket, token })
+    }
+
+    pub fn open(self) -> nix::Result<Self> {
+        nix::sys::socket::listen(&self.socket, nix::sys::socket::Backlog::MAXALLOWABLE).map(|()| self)
     }
 
     fn socket(flags: SockFlag) -> nix::Result<OwnedFd> {
@@ -184,6 +190,11 @@ impl Listener {
         let socket = Self::socket(SockFlag::empty()).ok()?;
         nix::sys::socket::connect(socket.as_raw_fd(), &Self::address(token).ok()?).ok()?;
         Peer::of(&socket).map(|_| socket)
+    }
+
+    /// The same, but never to another user's.
+    pub fn connect_trusted(token: u64) -> Option<OwnedFd> {
+        Self::connect(token).filter(|socket| Peer::of(socket).is_some_and(|peer| peer.trusted))
     }
 }
 

@@ -130,7 +130,18 @@ impl<'b, C> Decode<'b, C> for BytePath {
 #[derive(Clone, Debug, Default)]
 pub struct PathMap(pub Vec<(PathBuf, PathBuf)>);
 
+impl From<&[(BytePath, BytePath)]> for PathMap {
+    fn from(pairs: &[(BytePath, BytePath)]) -> Self {
+        Self(pairs.iter().map(|(old, new)| (old.0.clone(), new.0.clone())).collect())
+    }
+}
+
 impl PathMap {
+    /// As they are stored.
+    pub fn pairs(&self) -> Vec<(BytePath, BytePath)> {
+        self.0.iter().map(|(old, new)| (old.into(), new.into())).collect()
+    }
+
     pub fn apply(&self, path: &Path) -> PathBuf {
         self.0.iter().fold(path.to_owned(), |path, (old, new)| match path.strip_prefix(old) {
             Ok(rest) => new.components().chain(rest.components()).collect(),

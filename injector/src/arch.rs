@@ -58,6 +58,22 @@ pub fn layout() -> u64 {
     &raw const ckpt_layout as u64
 }
 
+/// The thread has a C library, whose record of it starts with its own address.
+pub fn thread_pointer() -> u64 {
+    let pointer;
+    // SAFETY: it only reads that word.
+    unsafe { asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly)) };
+    pointer
+}
+
+/// # Safety
+/// `pointer` is a thread record that no other thread uses.
+pub unsafe fn set_thread_pointer(pointer: u64) {
+    const ARCH_SET_FS: u64 = 0x1002;
+    // SAFETY: the caller's promise.
+    unsafe { syscall(libc::SYS_arch_prctl as u64, &[ARCH_SET_FS, pointer, 0, 0, 0, 0]) };
+}
+
 /// # Safety
 /// As for [`crate::sys::call`].
 #[inline(always)]

@@ -6,8 +6,11 @@
 #![no_std]
 
 mod arch;
+mod exports;
 mod hooks;
+mod launchers;
 mod library;
+mod mpi;
 mod park;
 mod patch;
 mod start;

@@ -23,6 +23,9 @@ struct LinkMap {
 struct Debug {
     version: i32,
     first: *const LinkMap,
+    /// An empty function that the linker calls before and after each change to the list.
+    breakpoint: u64,
+    state: i32,
 }
 
 core::arch::global_asm!(".weak _r_debug");
@@ -53,6 +56,24 @@ pub fn libraries(prefixes: &[&[u8]]) -> impl Iterator<Item = Library> {
             })
             .filter_map(|map| Library::at(map.base, map.dynamic))
     }
+}
+
+/// Has the linker call `hook` in place of the function on which debuggers wait for libraries.
+pub fn on_load(hook: extern "C" fn()) {
+    // SAFETY: this is called only under glibc's linker. The function is padded to 16 bytes, and no thread is inside it.
+    unsafe {
+        let function = _r_debug.breakpoint;
+        let is_empty = matches!(*(function as *const [u8; 5]), [0xc3, ..] | [0xf3, 0xc3, ..] | [.., 0xfa, 0xc3]);
+        if is_empty && function % 16 == 0 {
+            crate::patch::overwrite(function, &ckpt_abi::arch::far_jump(hook as usize as u64));
+        }
+    }
+}
+
+/// False while the linker is adding or removing objects.
+pub fn is_consistent() -> bool {
+    // SAFETY: this is called only by glibc's linker, which holds its lock.
+    unsafe { (&raw const _r_debug.state).read_volatile() == 0 }
 }
 
 /// glibc's dynamic linker, if that is the one in use.

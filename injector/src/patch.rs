@@ -30,6 +30,19 @@ fn protect(area: Range<u64>, rights: i32) -> i64 {
     unsafe { sys!(SYS_mprotect, start, area.end - start, rights) }
 }
 
+/// Replaces a few bytes of code.
+///
+/// # Safety
+/// No thread is inside them.
+pub unsafe fn overwrite(address: u64, code: &[u8]) {
+    let area = address..address + code.len() as u64;
+    if protect(area.clone(), OPEN) == 0 {
+        // SAFETY: the caller's promise, and they are writable now.
+        unsafe { (address as *mut u8).copy_from_nonoverlapping(code.as_ptr(), code.len()) };
+        protect(area, PROT_READ | PROT_EXEC);
+    }
+}
+
 /// A writable mapping for thunks near `code`, or an error.
 fn open_thunks(code: u64) -> i64 {
     let mappings = THUNKS.each_ref().map(|mapping| mapping.load(Relaxed));

@@ -2,7 +2,7 @@
 
 use crate::library::linker;
 use crate::sys::{string, sys};
-use crate::{STATE, hooks, settings};
+use crate::{STATE, hooks, launchers, mpi, settings};
 use ckpt_abi::settings::{Alias, MARKER};
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -10,17 +10,21 @@ use core::sync::atomic::Ordering::{Relaxed, Release};
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: unsafe extern "C" fn(i32, *const u64, *mut u64) = start;
 
-unsafe extern "C" fn start(_: i32, _: *const u64, environment: *mut u64) {
+unsafe extern "C" fn start(_: i32, arguments: *const u64, environment: *mut u64) {
     // Only glibc's linker passes the arguments, and only glibc's calls are hooked.
     if let Some(linker) = linker().next() {
         // SAFETY: the linker passes the environment, and defines the symbol as a `ptrdiff_t`.
         unsafe {
+            if !launchers::hand_over(arguments, environment) {
+                return;
+            }
             hide(environment);
             if let Some(offset) = linker.address(b"__rseq_offset") {
                 STATE.rseq_offset.store(*(offset as *const u64), Relaxed);
             }
         }
         hooks::at_start();
+        mpi::at_start();
         if map_aliases() {
             hooks::after_restart();
             hooks::ids::adopt_thread();

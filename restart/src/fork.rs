@@ -6,6 +6,7 @@ use ckpt_core::image::Image;
 use ckpt_core::sys::exit_now;
 use memmap2::{MmapMut, MmapOptions};
 use nix::fcntl::OFlag;
+use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{ForkResult, Pid};
 use std::os::fd::{OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -79,4 +80,20 @@ impl Board {
 /// Names this process, so that `pkill ckpt-run` leaves it to end the job.
 pub fn rename(name: &std::ffi::CStr) {
     _ = nix::sys::prctl::set_name(name);
+}
+
+/// Ends with a given wait status.
+pub fn end_with(status: i32) -> ! {
+    if libc::WIFSIGNALED(status) {
+        let signal = libc::WTERMSIG(status);
+        // This limit is too small for any core dump, and is the one that also keeps it from a helper program.
+        _ = setrlimit(Resource::RLIMIT_CORE, 1, 1);
+        // SAFETY: the set is 8 bytes long, and no handler is installed.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::kill(libc::getpid(), signal);
+            libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_UNBLOCK, &(1u64 << (signal - 1)), 0, 8);
+        }
+    }
+    exit_now(libc::WEXITSTATUS(status))
 }

@@ -69,7 +69,7 @@ pub fn end_descendants() {
     }
 }
 
-fn reap(flags: i32) -> Option<(Pid, i32)> {
+pub fn reap(flags: i32) -> Option<(Pid, i32)> {
     let mut status = 0;
     // SAFETY: there is room for the status.
     let process = unsafe { libc::waitpid(-1, &mut status, flags) };

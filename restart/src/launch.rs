@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Pid, execvpe, read, write};
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -59,7 +59,7 @@ impl Birthright {
         Ok(Self { mask: SigSet::thread_get_mask()?, open_files, children_ignored: set_ignored(Signal::SIGCHLD, false) })
     }
 
-    fn hand_over(&self) -> nix::Result<()> {
+    pub fn hand_over(&self) -> nix::Result<()> {
         set_ignored(Signal::SIGCHLD, self.children_ignored);
         set_ignored(Signal::SIGPIPE, PIPE_WAS_IGNORED.load(Relaxed));
         setrlimit(Resource::RLIMIT_NOFILE, self.open_files.0, self.open_files.1)?;
@@ -100,9 +100,17 @@ fn bypasses_libc(program: &Path) -> bool {
         && elf::bypasses_libc(&head)
 }
 
-/// Returns when the command is running. `program` is the executable that it leads to.
+pub struct Command<'a> {
+    /// A path, or a name to look for.
+    pub file: &'a OsStr,
+    pub words: &'a [OsString],
+    /// The executable that it leads to.
+    pub program: Option<&'a Path>,
+}
+
+/// Returns when the command is running.
 pub fn launch(
-    (command, program): (&[OsString], Option<&Path>),
+    Command { file, words: command, program }: Command,
     cpu_level: Option<Level>,
     birthright: &Birthright,
     inherited: Vec<Inherited>,
@@ -110,6 +118,7 @@ pub fn launch(
     notices: &Listener,
 ) -> Result<(Job, Keeper)> {
     let words = command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
+    let path = CString::new(file.as_bytes())?;
     let ((keeper, link), (news, reporter)) = (keeper::link()?, pipe()?);
     let (gate, opener) = pipe()?;
     let report = |number: i32| _ = write(&reporter, &number.to_ne_bytes());
@@ -121,7 +130,7 @@ pub fn launch(
                 report(Pid::this().as_raw());
                 _ = read(&gate, &mut [0]);
                 let ready = birthright.hand_over().and_then(|()| nix::sys::prctl::set_pdeathsig(Signal::SIGKILL));
-                let Err(error) = ready.and_then(|()| execvpe(&words[0], &words, &environment));
+                let Err(error) = ready.and_then(|()| execvpe(&path, &words, &environment));
                 report(error as i32);
                 exit_now(127);
             })
@@ -144,7 +153,7 @@ pub fn launch(
         go_on()
     }
     if let Some(error) = next() {
-        return Err(NotRun { program: command[0].clone(), cause: Errno::from_raw(error) }.into());
+        return Err(NotRun { program: file.to_owned(), cause: Errno::from_raw(error) }.into());
     }
     Ok((Job { keeper: keeper_pid, top, inherited, preload, cpu_level }, keeper))
 }

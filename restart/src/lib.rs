@@ -11,8 +11,9 @@ mod launch;
 mod rebuild;
 mod spawn;
 
-pub use keeper::{Keeper, Order, end_descendants};
-pub use launch::{Birthright, NotRun, launch};
+pub use fork::{block_signals, close_all_but, end_with, fork, rename};
+pub use keeper::{Keeper, Order, end_descendants, reap};
+pub use launch::{Birthright, Command, NotRun, launch};
 
 use anyhow::Result;
 use ckpt_core::agent::Preload;
@@ -50,6 +51,8 @@ pub struct Setting<'a> {
     pub aside: Aside,
     /// What the user should be told.
     pub notes: &'a mut Vec<String>,
+    /// Whether to do without namespaces if the job can. Ranks could not reach each other's memory across them.
+    pub stays_in_the_open: bool,
 }
 
 /// Follows a restart, and may call it off while nothing has been touched.
@@ -59,14 +62,22 @@ pub trait Observer {
     fn progress(&mut self, done: u64, total: u64);
     /// The checkpoint is intact, and the job's files are about to be put back.
     fn committing(&mut self) -> Result<()>;
+    /// Whether this restart is the one to put a file back.
+    fn claims(&self, _: &std::path::Path) -> bool {
+        true
+    }
+    /// The files are back, and have yet to be opened.
+    fn rolled_back(&mut self) -> Result<()> {
+        Ok(())
+    }
     /// The job is about to run. Whatever is said now does not mix with its output.
-    fn resuming(&mut self, notes: &mut Vec<String>);
+    fn resuming(&mut self, notes: &mut Vec<String>) -> Result<()>;
 }
 
-/// Stored data that a restored process could not read.
+/// Stored data that another process could not read, or that is not there.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Damaged(String);
+pub struct Damaged(pub String);
 
 /// Whether the checkpoint is at fault, so that an older one may do better.
 pub fn is_damage(error: &anyhow::Error) -> bool {
@@ -76,7 +87,7 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
 /// Returns when the job runs again. Every byte that it needs has been verified before any file is touched.
 pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) -> Result<(Job, Keeper)> {
     let Source { image, reader, history, map, died } = source;
-    let Setting { inherited, mut preload, notices, witness, mut aside, notes } = setting;
+    let Setting { inherited, mut preload, notices, witness, mut aside, notes, stays_in_the_open } = setting;
     let board = fork::Board::new(image)?;
     let loader = Loader { contents: &image.contents, reader, meter: board.meter() };
     check::host(image, &history, &map)?;
@@ -85,13 +96,17 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
         Rollback::plan(&image.files, loader, &map, history, died, &descriptors::redirected(image, &inherited, &map))?;
     observer.changed(&rollback.changed)?;
     check::contents(image, loader)?;
-    let spawned = spawn::spawn(image, loader, &board, &preload, notices, observer)?;
+    let spawned = spawn::spawn(image, loader, &board, (&preload, notices), stays_in_the_open, observer)?;
 
     observer.committing()?;
     let scratch: Vec<PathBuf> = image.scratch_directories.iter().map(|directory| map.apply(directory)).collect();
-    let files = rollback.carry_out(ckpt_core::proc::path(spawned.waiting[0].0.pid, "root"), &mut aside, notes);
+    let files =
+        rollback.carry_out(ckpt_core::proc::path(spawned.waiting[0].0.pid, "root"), &mut aside, notes, &|path| {
+            observer.claims(path)
+        });
     notes.extend(aside.note());
     let files = files?;
+    observer.rolled_back()?;
     for directory in &scratch {
         _ = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory);
         witness.adopt(directory);
@@ -121,7 +136,7 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
         descriptions,
     };
     let (keeper, keeper_pid) = rebuild::rebuild(spawned, &mut restore, &mut preload)?;
-    observer.resuming(restore.notes);
+    observer.resuming(restore.notes)?;
     restore.remotes.drain().for_each(|(_, remote)| remote.release());
     let (top, cpu_level) = (restore.hosts[&image.surroundings.top], image.surroundings.cpu_level);
     Ok((Job { keeper: keeper_pid, top, inherited: restore.inherited, preload, cpu_level }, keeper))

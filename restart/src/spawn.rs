@@ -1,7 +1,7 @@
 //! Forks the job's processes. Each loads its own memory, and then waits in the restorer for the supervisor.
 
 use crate::family::{Family, KEEPER};
-use crate::fork::{Barrier, Board, block_signals, close_all_but, fork, pipe};
+use crate::fork::{Barrier, Board, block_signals, close_all_but, end_with, fork, pipe};
 use crate::isolation::{Isolation, clock_offsets, isolate, next_id};
 use crate::keeper::{self, Keeper, Link};
 use crate::{Damaged, Observer, check, is_damage};
@@ -17,7 +17,6 @@ use ckpt_core::process::{Life, Live};
 use ckpt_core::remote::Remote;
 use ckpt_core::sys::{self, Listener, exit_now};
 use ckpt_core::types::TaskId;
-use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::{Pid, setpgid, setsid};
 use std::collections::HashMap;
@@ -58,8 +57,8 @@ pub fn spawn(
     image: &Image,
     loader: Loader,
     board: &Board,
-    preload: &Preload,
-    notices: &Listener,
+    (preload, notices): (&Preload, &Listener),
+    stays_in_the_open: bool,
     observer: &mut dyn Observer,
 ) -> Result<Spawned> {
     let (family, vdso, listener) = (Family::plan(image), Vdso::own()?, Listener::new()?);
@@ -93,9 +92,12 @@ pub fn spawn(
         })
         .map(drop)
     };
-    let isolation = isolate(image.surroundings.clocks, highest_id, || {
-        next_id(image.surroundings.keeper.0).and_then(|()| start_keeper(true))
-    })?;
+    let isolation = match stays_in_the_open && check::without_namespace(image, "").is_ok() {
+        true => Isolation::Unavailable(String::new()),
+        false => isolate(image.surroundings.clocks, highest_id, || {
+            next_id(image.surroundings.keeper.0).and_then(|()| start_keeper(true))
+        })?,
+    };
     if let Isolation::Unavailable(why) = &isolation {
         check::without_namespace(image, why)?;
         start_keeper(false)?;
@@ -229,7 +231,7 @@ impl Nursery<'_> {
         }
         match member.process.map(|index| &self.image.processes[index].life) {
             None => exit_now(0),
-            Some(Life::Zombie(status)) => die(*status),
+            Some(Life::Zombie(status)) => end_with(*status),
             Some(Life::Live(live)) => self.load(member.id, live, &self.landings[&member.id]),
         }
     }
@@ -243,22 +245,6 @@ impl Nursery<'_> {
         // SAFETY: the restorer has just been loaded, and the threads that loaded memory have ended.
         unsafe { arch::enter(&restorer, self.token) }
     }
-}
-
-/// Ends with a given wait status.
-fn die(status: i32) -> ! {
-    if libc::WIFSIGNALED(status) {
-        let signal = libc::WTERMSIG(status);
-        // This limit is too small for any core dump, and is the one that also keeps it from a helper program.
-        _ = setrlimit(Resource::RLIMIT_CORE, 1, 1);
-        // SAFETY: the set is 8 bytes long, and no handler is installed.
-        unsafe {
-            libc::signal(signal, libc::SIG_DFL);
-            libc::kill(libc::getpid(), signal);
-            libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_UNBLOCK, &(1u64 << (signal - 1)), 0, 8);
-        }
-    }
-    exit_now(libc::WEXITSTATUS(status))
 }
 
 /// The kernel would go on writing to this thread's rseq area, where the job's memory is about to be.

@@ -144,8 +144,8 @@ pub fn inspect(dir: &JobDir, from: Option<CheckpointId>) -> Result<Report> {
     let mut text = format!(
         "checkpoint {id}, taken {}: {} of memory, {} written\n",
         summary.date(),
-        size(summary.memory_bytes),
-        size(summary.stored_bytes)
+        size(summary.totals.memory_bytes),
+        size(summary.totals.stored_bytes)
     );
     for ProcessView { pid, parent, name, state, threads, mappings, descriptors } in &processes {
         writeln!(text, "\npid {pid} ({}), {state}, child of {parent}", printable(name))?;

@@ -6,12 +6,15 @@ mod inspect;
 use crate::arguments::{self, Target};
 use crate::control::{self, Report, Request};
 use crate::job::owner::{Lease, Owner};
-use crate::job::{Ending, JobDir};
+use crate::job::{Ending, JobDir, StepId};
 use crate::output::{Progress, alert, printable, size};
+use crate::ranks::protocol::Place;
+use crate::ranks::steps::PLACES;
 use anyhow::{Context, Result, bail};
 use ckpt_core::journal;
+use ckpt_storage::CheckpointId;
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -73,16 +76,17 @@ fn list(dir: &JobDir) -> Result<Report> {
     for id in dir.store.ids()? {
         match dir.summary(id) {
             Ok(summary) => {
-                let [pause, save] = [summary.pause, summary.save].map(|time| format!("{:.2} s", time.as_secs_f64()));
+                let [pause, save] =
+                    [summary.totals.pause, summary.save].map(|time| format!("{:.2} s", time.as_secs_f64()));
                 let [id_text, processes, threads] =
-                    [id.0, summary.processes, summary.threads].map(|number| number.to_string());
+                    [id.0, summary.totals.processes, summary.totals.threads].map(|number| number.to_string());
                 text += &row([
                     &id_text,
                     &summary.date(),
                     &processes,
                     &threads,
-                    &size(summary.memory_bytes),
-                    &size(summary.stored_bytes),
+                    &size(summary.totals.memory_bytes),
+                    &size(summary.totals.stored_bytes),
                     &pause,
                     &save,
                 ]);
@@ -117,10 +121,19 @@ fn status(dir: &JobDir) -> Result<Report> {
         ending => ("interrupted", ending.map(Ending::exit_status)),
     };
     let (latest, top) = (dir.store.ids()?.pop(), running.and_then(|claim| Some((claim.top?, claim.host))));
-    let processes: Vec<Value> = top.iter().map(|(pid, host)| json!({"host": host, "pid": pid, "rank": 0})).collect();
-    let place = top.map(|(pid, host)| format!(" as pid {pid} on {host}"));
+    let ranks = if top.is_some() { ranks(dir) } else { Vec::new() };
+    let place = top.as_ref().map(|(pid, host)| format!(" as pid {pid} on {host}"));
+    let lines: String = ranks
+        .iter()
+        .map(|Place { host, pid, rank }| format!("\nrank {rank}: pid {pid} on {}", printable(host)))
+        .collect();
+    let processes = if ranks.is_empty() {
+        top.into_iter().map(|(pid, host)| Place { host, pid, rank: 0 }).collect()
+    } else {
+        ranks
+    };
     let text = format!(
-        "{}\n{state}{}, attempt {}\nnewest checkpoint: {}",
+        "{}\n{state}{}, attempt {}\nnewest checkpoint: {}{lines}",
         printable(record.identity.command_line()),
         place.or(exit_status.map(|status| format!(" with status {status}"))).unwrap_or_default(),
         record.attempts,
@@ -130,10 +143,49 @@ fn status(dir: &JobDir) -> Result<Report> {
     Ok(Report { json, text })
 }
 
+/// Where the ranks of the running steps are.
+fn ranks(dir: &JobDir) -> Vec<Place> {
+    let files = std::fs::read_dir(dir.steps()).into_iter().flatten().flatten().map(|entry| entry.path());
+    let lists = files.filter(|path| path.extension().is_some_and(|extension| extension == PLACES));
+    lists
+        .filter_map(|path| {
+            serde_json::from_slice::<Vec<Place>>(&ckpt_storage::private::read(&path, dir.trust).ok()??).ok()
+        })
+        .flatten()
+        .collect()
+}
+
+/// The checkpoints in which some rank's part is damaged or missing.
+fn verify_parts(dir: &JobDir, ids: &[CheckpointId]) -> Result<Vec<(CheckpointId, String)>> {
+    let (mut damaged, mut verdicts) = (Vec::new(), BTreeMap::new());
+    for (id, summary) in ids.iter().filter_map(|id| Some((*id, dir.summary(*id).ok()?))) {
+        for (step, (rank, parts)) in
+            summary.steps.chunks(1).flat_map(|step| dir.parts(step).map(|parts| (step[0].id, parts)))
+        {
+            let cause = match parts.find(summary.segment) {
+                Err(error) if ckpt_restart::is_damage(&error) => Some(format!("{error:#}")),
+                part => {
+                    let found = match verdicts.entry((step, rank)) {
+                        Entry::Occupied(known) => known.into_mut(),
+                        Entry::Vacant(place) => place.insert(parts.store()?.verify(&|_, _| ())?),
+                    };
+                    let part = part?;
+                    found.iter().find(|(bad, _)| *bad == part).map(|(_, error)| error.to_string())
+                }
+            };
+            // The running job may have just removed it.
+            damaged
+                .extend(cause.filter(|_| dir.summary(id).is_ok()).map(|cause| (id, format!("rank {rank}: {cause}"))));
+        }
+    }
+    Ok(damaged)
+}
+
 fn verify(dir: &JobDir, is_sound: &mut bool) -> Result<Report> {
     let (progress, ids) = (Progress::new("verifying", Instant::now()), dir.store.ids()?);
     let in_store = dir.store.verify(&|done, total| progress.update(done, total))?;
     let mut damaged: BTreeMap<_, _> = in_store.into_iter().map(|(id, error)| (id, error.to_string())).collect();
+    verify_parts(dir, &ids)?.into_iter().for_each(|(id, cause)| _ = damaged.entry(id).or_insert(cause));
     for (segment, error) in journal::verify(&dir.journal()) {
         let needing = ids.iter().filter(|id| dir.summary(**id).is_ok_and(|summary| summary.segment <= segment));
         needing.for_each(|id| _ = damaged.entry(*id).or_insert_with(|| format!("{error:#}")));
@@ -160,14 +212,14 @@ fn verify(dir: &JobDir, is_sound: &mut bool) -> Result<Report> {
 fn prune_any(dir: &JobDir, keep: u32) -> Result<Report> {
     match control::ask(dir, Request::Prune { keep }, |_, _| ())? {
         Some(report) => Ok(report),
-        None => Lease::take(dir, None).and_then(|_lease| prune(dir, keep)),
+        None => Lease::take(dir, None).and_then(|_lease| prune(dir, keep, &[])),
     }
 }
 
 /// The caller owns the directory.
-pub fn prune(dir: &JobDir, keep: u32) -> Result<Report> {
+pub fn prune(dir: &JobDir, keep: u32, running: &[StepId]) -> Result<Report> {
     let ids = dir.prunable(keep)?;
-    let freed = dir.remove(&ids)?;
+    let freed = dir.remove(&ids, running)?;
     let json = json!({"removed": ids.iter().map(|id| id.0).collect::<Vec<_>>(), "freed_bytes": freed});
     Ok(Report { json, text: format!("removed {} checkpoints, and freed {}", ids.len(), size(freed)) })
 }

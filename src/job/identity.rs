@@ -12,6 +12,15 @@ use std::time::Duration;
 const TASK_VARIABLES: [&str; 6] =
     ["SLURM_ARRAY_TASK_ID", "SLURM_PROCID", "SGE_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX"];
 
+/// The options of launchers that say where ranks go, with a value and without.
+#[rustfmt::skip]
+const PLACEMENT: [&str; 25] = [
+    "H", "host", "hosts", "hostfile", "machinefile", "f", "rankfile", "rf", "w", "nodelist", "nodefile", "exclude", "N",
+    "nodes", "ppn", "perhost", "npernode", "ntasks-per-node", "map-by", "rank-by", "bind-to", "cpu-bind", "m",
+    "distribution", "relative",
+];
+const LOOSE_PLACEMENT: [&str; 3] = ["oversubscribe", "overcommit", "O"];
+
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Identity {
     /// The words of the command line, which like paths are bytes.
@@ -37,7 +46,9 @@ impl Identity {
         let input = std::fs::canonicalize("/proc/self/fd/0").ok().filter(|input| input.is_file());
         // A job run by hand is like task 0 of a batch script, and like a job that is no array.
         let numbers = TASK_VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
-        let task = numbers.filter(|(name, value)| value != "undefined" && (value != "0" || name.contains("ARRAY")));
+        let is_rank = crate::ranks::outside::rank().is_some();
+        let task = numbers
+            .filter(|(name, value)| value != "undefined" && (value != "0" && !is_rank || name.contains("ARRAY")));
         Ok(Self {
             command: command.iter().map(BytePath::from).collect(),
             directory: (&std::env::current_dir().context("cannot find the working directory")?).into(),
@@ -60,10 +71,47 @@ impl Identity {
             "{}-{}",
             program.trim_start_matches('.'),
             &blake3::hash(
-                &minicbor::to_vec(Self { program: None, document: None, ..self.clone() }).unwrap_or_default()
+                &minicbor::to_vec(Self {
+                    command: self.without_placement(),
+                    program: None,
+                    document: None,
+                    ..self.clone()
+                })
+                .unwrap_or_default()
             )
             .to_hex()[..12]
         )
+    }
+
+    pub fn starts_with_launcher(&self) -> bool {
+        ckpt_abi::mpi::is_launcher(self.command[0].as_os_str().as_encoded_bytes())
+    }
+
+    /// The command line, less what tells a launcher where to put its ranks. The launcher's options are taken to end at
+    /// the first word that names a program.
+    fn without_placement(&self) -> Vec<BytePath> {
+        let (mut words, mut kept) = (self.command.iter(), Vec::new());
+        kept.extend(words.next().cloned());
+        let mut is_launchers = self.starts_with_launcher();
+        while let Some(word) = words.next() {
+            let text = word.to_string_lossy();
+            let (name, value) = text.split_once('=').map_or((&*text, None), |(name, value)| (name, Some(value)));
+            let option = name.strip_prefix('-').map(|name| name.trim_start_matches('-')).filter(|_| is_launchers);
+            let is_attached = is_launchers
+                && ["-N", "-w"]
+                    .iter()
+                    .any(|short| text.len() > 2 && text.starts_with(short) && !text.starts_with("-wd"));
+            match option {
+                Some(option) if PLACEMENT.contains(&option) => _ = value.is_none().then(|| words.next()),
+                Some(option) if is_attached || LOOSE_PLACEMENT.contains(&option) => {}
+                _ => {
+                    is_launchers = text == ":" && self.starts_with_launcher()
+                        || is_launchers && (option.is_some() || find_program(word).is_none());
+                    kept.push(word.clone());
+                }
+            }
+        }
+        kept
     }
 
     pub fn command_line(&self) -> String {
@@ -72,8 +120,9 @@ impl Identity {
 
     /// How `earlier` differs from this, if it does.
     pub fn difference(&self, earlier: &Self) -> Option<String> {
-        let words =
-            |identity: &Self| identity.command.iter().map(|word| word.as_os_str().to_owned()).collect::<Vec<_>>();
+        let words = |identity: &Self| {
+            identity.without_placement().iter().map(|word| word.as_os_str().to_owned()).collect::<Vec<_>>()
+        };
         let input = earlier.input.as_ref().map_or("no file".into(), |input| input.display().to_string());
         let task = earlier.task.iter().map(|(name, value)| format!(" {name}={value}")).collect::<String>();
         let program = |identity: &Self| {
@@ -130,7 +179,7 @@ impl Identity {
     }
 }
 
-fn find_program(program: &Path) -> Option<PathBuf> {
+pub fn find_program(program: &Path) -> Option<PathBuf> {
     let search = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
     let places =
         if program.components().count() > 1 { vec![PathBuf::new()] } else { std::env::split_paths(&search).collect() };

@@ -2,13 +2,15 @@
 
 mod identity;
 pub mod owner;
+mod parts;
 mod record;
 mod retention;
 mod summary;
 
-pub use identity::Identity;
+pub use identity::{Identity, find_program};
+pub use parts::{Launcher, Parts, SavedStep, StepId};
 pub use record::{Ending, Record};
-pub use summary::Summary;
+pub use summary::{Summary, Totals};
 
 use anyhow::{Context, Result, bail, ensure};
 use ckpt_storage::{CheckpointId, Store, Trust, private};
@@ -49,7 +51,9 @@ impl JobDir {
         {
             fs::set_permissions(name, fs::Permissions::from_mode(0o700))?;
         }
-        let ours = ["packs", "journal", "kept", OUTPUTS, "requests"].into_iter().find(|own| name.join(own).exists());
+        let ours = ["packs", "journal", "kept", OUTPUTS, "requests", "ranks", "steps"]
+            .into_iter()
+            .find(|own| name.join(own).exists());
         if let Some(taken) = ours.filter(|_| !holds_job(name)) {
             bail!("{} has a `{taken}` that is not ckpt's; give --dir a directory of its own", name.display());
         }
@@ -72,6 +76,11 @@ impl JobDir {
 
     pub fn journal(&self) -> PathBuf {
         self.path.join("journal")
+    }
+
+    /// What the launches of the running attempt need.
+    pub fn steps(&self) -> PathBuf {
+        self.path.join("steps")
     }
 
     /// Where a restart keeps what it cuts off or replaces.

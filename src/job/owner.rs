@@ -63,7 +63,7 @@ impl Task {
     }
 }
 
-fn host() -> String {
+pub fn host() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 

@@ -2,11 +2,13 @@
 
 use super::Identity;
 use crate::arguments::Options;
+use crate::ranks::environment::{self, Variables};
 use anyhow::Result;
 use ckpt_core::types::{BytePath, PathMap};
 use ckpt_policy::Interval;
 use minicbor::{Decode, Encode};
 use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 const DEFAULT_KEEP: u32 = 2;
 
@@ -34,6 +36,14 @@ pub struct Record {
     /// Where the job's `TMPDIR` is now.
     #[n(8)]
     pub temporary: BytePath,
+    #[n(9)]
+    pub began: SystemTime,
+    /// The variables of the scheduler and of MPI that the job began with.
+    #[n(10)]
+    pub first_site: Variables,
+    /// The segments of the checkpoints in which a rank has found damage.
+    #[n(11)]
+    pub damaged: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -87,6 +97,10 @@ impl Record {
             segment: 0,
             restarts: Vec::new(),
             temporary: (&temporary_directory()).into(),
+            // The clock of a file server may lag.
+            began: SystemTime::now() - Duration::from_secs(60),
+            first_site: environment::of_site(),
+            damaged: Vec::new(),
         }
     }
 
@@ -134,8 +148,7 @@ impl Record {
 
     pub fn add_restart(&mut self, segments: [u64; 2], undid: Option<u64>, moved: &PathMap, oldest_segment: u64) {
         self.restarts.retain(|restart| restart.segments[1] > oldest_segment || !restart.moved.is_empty());
-        let moved = moved.0.iter().map(|(old, new)| (old.into(), new.into())).collect();
-        self.restarts.push(Restart { segments, undid, moved });
+        self.restarts.push(Restart { segments, undid, moved: moved.pairs() });
         self.segment = segments[1];
     }
 }

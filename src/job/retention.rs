@@ -9,8 +9,9 @@ use ckpt_storage::CheckpointId;
 
 impl JobDir {
     /// Removes checkpoints, and the part of the journal that only they need. Gives the bytes freed.
-    pub fn remove(&self, ids: &[CheckpointId]) -> Result<u64> {
-        let freed = self.store.remove(ids)?;
+    /// The ranks of `running` steps are left to remove their own parts.
+    pub fn remove(&self, ids: &[CheckpointId], running: &[super::StepId]) -> Result<u64> {
+        let freed = self.store.remove(ids)? + self.sweep_parts(running)?;
         // Segments begin in the order of the checkpoints, and one that cannot be read cannot be restarted.
         let mut oldest = None;
         for id in self.store.ids()? {
@@ -47,9 +48,13 @@ impl JobDir {
     }
 
     fn read_through(&self, id: CheckpointId) -> Result<()> {
-        let reader = self.store.reader(id)?;
-        let image = Image::decode(reader.body())?;
-        let loader = Loader { contents: &image.contents, reader: &reader, meter: &Meter::default() };
-        (0..image.contents.len()).try_for_each(|index| loader.verify(ContentId(index)))
+        let read = |reader: ckpt_storage::Reader| {
+            let image = Image::decode(reader.body())?;
+            let loader = Loader { contents: &image.contents, reader: &reader, meter: &Meter::default() };
+            (0..image.contents.len()).try_for_each(|index| loader.verify(ContentId(index)))
+        };
+        let summary = self.summary(id)?;
+        read(self.store.reader(id)?)?;
+        self.parts(&summary.steps).try_for_each(|(_, parts)| read(parts.reader(summary.segment)?))
     }
 }

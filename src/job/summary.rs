@@ -1,6 +1,6 @@
 //! The few facts about a checkpoint that can be read without opening it.
 
-use super::Record;
+use super::{Record, SavedStep};
 use crate::output::size;
 use ckpt_core::image::Image;
 use ckpt_storage::CheckpointId;
@@ -13,15 +13,9 @@ pub struct Summary {
     #[n(0)]
     pub created: SystemTime,
     #[n(1)]
-    pub processes: u64,
+    pub totals: Totals,
     #[n(2)]
-    pub threads: u64,
-    #[n(3)]
-    pub memory_bytes: u64,
-    #[n(4)]
-    pub stored_bytes: u64,
-    #[n(5)]
-    pub pause: Duration,
+    pub steps: Vec<SavedStep>,
     #[n(6)]
     pub save: Duration,
     #[n(7)]
@@ -33,21 +27,42 @@ pub struct Summary {
     pub record: Record,
 }
 
+/// Over all of a job's supervisors.
+#[derive(Clone, Copy, Debug, Default, Encode, Decode)]
+pub struct Totals {
+    #[n(0)]
+    pub processes: u64,
+    #[n(1)]
+    pub threads: u64,
+    #[n(2)]
+    pub memory_bytes: u64,
+    #[n(3)]
+    pub stored_bytes: u64,
+    /// The longest.
+    #[n(4)]
+    pub pause: Duration,
+}
+
+impl Totals {
+    /// The bytes stored are known only at the commit.
+    pub fn of(image: &Image, pause: Duration) -> Self {
+        let (processes, threads) =
+            (image.live().count() as u64, image.live().map(|(_, live)| live.threads.len() as u64).sum());
+        Self { processes, threads, memory_bytes: image.memory_bytes(), stored_bytes: 0, pause }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.processes += other.processes;
+        self.threads += other.threads;
+        self.memory_bytes += other.memory_bytes;
+        self.stored_bytes += other.stored_bytes;
+        self.pause = self.pause.max(other.pause);
+    }
+}
+
 impl Summary {
-    /// The bytes stored and the time taken are filled in at the commit.
-    pub fn of(image: &Image, created: SystemTime, pause: Duration, by_hand: bool, record: Record) -> Self {
-        Self {
-            created,
-            processes: image.live().count() as u64,
-            threads: image.live().map(|(_, live)| live.threads.len() as u64).sum(),
-            memory_bytes: image.memory_bytes(),
-            stored_bytes: 0,
-            pause,
-            save: Duration::ZERO,
-            by_hand,
-            segment: image.segment,
-            record,
-        }
+    pub fn ranks(&self) -> u32 {
+        self.steps.iter().map(|step| step.ranks).sum::<u32>().max(1)
     }
 
     pub fn date(&self) -> String {
@@ -58,20 +73,24 @@ impl Summary {
         json!({
             "id": id.0,
             "created": self.date(),
-            "ranks": 1,
-            "processes": self.processes,
-            "threads": self.threads,
-            "memory_bytes": self.memory_bytes,
-            "stored_bytes": self.stored_bytes,
-            "pause_seconds": self.pause.as_secs_f64(),
+            "ranks": self.ranks(),
+            "processes": self.totals.processes,
+            "threads": self.totals.threads,
+            "memory_bytes": self.totals.memory_bytes,
+            "stored_bytes": self.totals.stored_bytes,
+            "pause_seconds": self.totals.pause.as_secs_f64(),
             "save_seconds": self.save.as_secs_f64(),
             "levels": ["shared"],
         })
     }
 
     pub fn saved(&self, id: CheckpointId) -> String {
-        let (memory, stored, pause, save) =
-            (size(self.memory_bytes), size(self.stored_bytes), self.pause.as_secs_f64(), self.save.as_secs_f64());
+        let (memory, stored, pause, save) = (
+            size(self.totals.memory_bytes),
+            size(self.totals.stored_bytes),
+            self.totals.pause.as_secs_f64(),
+            self.save.as_secs_f64(),
+        );
         format!(
             "saved checkpoint {id}: {memory} of memory, {stored} written, in {save:.2} s with a pause of {pause:.2} s"
         )

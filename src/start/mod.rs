@@ -4,19 +4,25 @@ mod resume;
 
 use crate::arguments::{Earlier, Options, Restart, Run};
 use crate::job::owner::Lease;
-use crate::job::{Identity, JobDir, Record};
+use crate::job::{Identity, JobDir, Launcher, Record};
 use crate::output::{self, detail, event};
-use crate::supervisor::{self, Sockets, Supervised};
+use crate::ranks::outside;
+use crate::supervisor::{self, Cast, FallBack, Sockets, Supervised};
 use anyhow::{Context, Result, bail, ensure};
 use ckpt_core::agent::Preload;
 use ckpt_core::contents::{Loader, Meter};
 use ckpt_core::descriptors::Inherited;
 use ckpt_core::files::{Aside, put_back_outputs};
 use ckpt_core::image::Image;
+use ckpt_core::journal::Recorder;
 use ckpt_core::types::PathMap;
 use ckpt_core::witness::Witness;
-use ckpt_restart::Birthright;
+use ckpt_restart::{Birthright, Command};
 use resume::Resume;
+use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -31,6 +37,8 @@ struct Attempt {
     sockets: Sockets,
     birthright: Birthright,
     began: Instant,
+    /// If a launcher has started this process as rank 0 of several: its descriptors.
+    outside: Option<Vec<OwnedFd>>,
 }
 
 impl Attempt {
@@ -38,11 +46,14 @@ impl Attempt {
         output::set_verbose(options.verbose()?);
         let (began, birthright, sockets) = (Instant::now(), Birthright::set_aside()?, Sockets::new()?);
         supervisor::hold_signals()?;
-        Ok(Self { lease: Lease::take(&dir, Some(sockets.control.token))?, dir, sockets, birthright, began })
+        let lease = Lease::take(&dir, Some(sockets.control.token))?;
+        _ = std::fs::remove_dir_all(dir.steps());
+        let outside = outside::rank().map(|_| outside::take_channels()).transpose()?;
+        Ok(Self { lease, dir, sockets, birthright, began, outside })
     }
 
     fn witness(&self, record: &Record) -> Witness {
-        Witness::new(&record.identity.directory, &self.dir.path, self.dir.journal())
+        Witness::new(&record.identity.directory, &self.dir.path, Recorder::new(self.dir.journal(), None))
     }
 
     fn preload(&self, record: &Record) -> Result<Preload> {
@@ -56,7 +67,7 @@ impl Attempt {
         // A misspelt command must not cost the earlier run its checkpoints.
         if record.identity.program().is_some() {
             let earlier = self.dir.store.ids()?;
-            self.dir.remove(&earlier)?;
+            self.dir.remove(&earlier, &[])?;
             if !earlier.is_empty() {
                 event(format_args!("starting over; gave up the {} checkpoints of the earlier run", earlier.len()));
             }
@@ -65,8 +76,18 @@ impl Attempt {
         let mut witness = self.witness(&record);
         record.identity.named_files().for_each(|file| witness.reading(&file, false));
         self.lease.touching_files()?;
+        let (mut cast, stand_in) = (Cast::default(), OsStr::from_bytes(ckpt_abi::mpi::STAND_IN.to_bytes()));
+        let words: Vec<OsString> =
+            [stand_in.into(), run.command[0].clone()].into_iter().chain(run.command.clone()).collect();
+        let command = match self.outside {
+            Some(_) => {
+                cast.board.launcher = Launcher::Outside;
+                Command { file: "/proc/self/exe".as_ref(), words: &words, program: None }
+            }
+            None => Command { file: &run.command[0], words: &run.command, program: record.identity.program() },
+        };
         let (job, keeper) = ckpt_restart::launch(
-            (&run.command, record.identity.program()),
+            command,
             run.cpu,
             &self.birthright,
             Inherited::all()?,
@@ -74,11 +95,27 @@ impl Attempt {
             &self.sockets.notices,
         )?;
         detail(format_args!("started pid {}; its checkpoints go to {}", job.top, self.dir.name.display()));
-        self.supervise(record, Supervised { job, keeper, witness })
+        self.supervise(record, Supervised { job, keeper, witness }, cast)
     }
 
-    fn supervise(self, record: Record, supervised: Supervised) -> Result<u8> {
-        supervisor::supervise(self.dir, self.lease, self.sockets, record, supervised)
+    fn supervise(self, record: Record, supervised: Supervised, cast: Cast) -> Result<u8> {
+        let (is_outside, channels) = (self.outside.is_some(), self.outside.unwrap_or_default());
+        match supervisor::supervise(self.dir, self.lease, self.sockets, record, (supervised, Cast { channels, ..cast }))
+        {
+            Err(error) if error.is::<FallBack>() && is_outside => Err(error.context("start the ranks again")),
+            // A restart needs a process with one thread.
+            Err(error) if error.is::<FallBack>() => {
+                output::alert(format_args!("{error:#}"));
+                self.birthright.hand_over()?;
+                let mut arguments = std::env::args_os();
+                Err(std::process::Command::new("/proc/self/exe")
+                    .arg0(arguments.next().unwrap_or_default())
+                    .args(arguments)
+                    .exec()
+                    .into())
+            }
+            outcome => outcome,
+        }
     }
 
     /// Leaves a finished job's files as it left them, though the shell may have just truncated its output.
@@ -100,7 +137,7 @@ impl Attempt {
     }
 }
 
-fn listed(files: &[PathBuf]) -> String {
+pub fn listed(files: &[PathBuf]) -> String {
     let names = files.iter().take(5).map(|file| file.display().to_string()).collect::<Vec<_>>().join(", ");
     if files.len() > 5 { format!("{names} and {} more", files.len() - 5) } else { names }
 }
@@ -108,6 +145,10 @@ fn listed(files: &[PathBuf]) -> String {
 fn refuse_changes(files: &[PathBuf], remedy: &str) -> Result<()> {
     ensure!(files.is_empty(), "{} changed since the job used it; {remedy}", listed(files));
     Ok(())
+}
+
+pub fn judge_changes(files: &[PathBuf], refuses: bool) -> Result<()> {
+    refuse_changes(if refuses { files } else { &[] }, "--fresh starts over, and `ckpt restart` continues regardless")
 }
 
 /// `ckpt-run`. Gives the exit status.
@@ -119,6 +160,9 @@ pub fn run(run: Run) -> Result<u8> {
     );
     let (identity, wish) = (Identity::here(&run.command)?, run.earlier()?);
     let name = run.dir.clone().unwrap_or_else(|| JobDir::default_for(&identity));
+    if outside::rank().is_some_and(|rank| rank > 0) {
+        return outside::follow(Some(&name), run.options.trust.get()?, &run.command, wish == Earlier::Resume);
+    }
     let attempt = Attempt::begin(JobDir::create(&name, run.options.trust.get()?)?, &run.options)?;
     let (name, has_checkpoints) = (name.display(), !attempt.dir.store.ids()?.is_empty());
     let earlier = match attempt.dir.record() {
@@ -141,11 +185,17 @@ pub fn run(run: Run) -> Result<u8> {
     if earlier.has_finished() {
         return attempt.skip(&earlier);
     }
-    Resume { from: None, moved: PathMap::default(), refuses_changes: true }.go(attempt, earlier, &run.options)
+    // The line may name other hosts than before.
+    let launcher =
+        identity.starts_with_launcher().then(|| Launcher::Line(run.command.iter().map(Into::into).collect()));
+    Resume { from: None, moved: PathMap::default(), refuses_changes: true, launcher }.go(attempt, earlier, &run.options)
 }
 
 /// `ckpt restart`. Gives the exit status.
 pub fn restart(restart: Restart) -> Result<u8> {
+    if outside::rank().is_some_and(|rank| rank > 0) {
+        return outside::follow(restart.dir.as_deref(), restart.options.trust.get()?, &[], false);
+    }
     let attempt =
         Attempt::begin(JobDir::open(restart.dir.as_deref(), restart.options.trust.get()?)?, &restart.options)?;
     let name = attempt.dir.name.display();
@@ -154,7 +204,9 @@ pub fn restart(restart: Restart) -> Result<u8> {
         !record.has_finished() || restart.from.is_some(),
         "the job in {name} has finished; to run it again from a checkpoint, name one with --from"
     );
-    Resume { from: restart.from, moved: PathMap(restart.map), refuses_changes: false }.go(
+    let launcher =
+        (!restart.launcher.is_empty()).then(|| Launcher::Given(restart.launcher.iter().map(Into::into).collect()));
+    Resume { from: restart.from, moved: PathMap(restart.map), refuses_changes: false, launcher }.go(
         attempt,
         record,
         &restart.options,

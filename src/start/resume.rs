@@ -1,10 +1,11 @@
 //! Picks the checkpoint that a job continues from, falling back past damaged ones.
 
-use super::{Attempt, listed, refuse_changes};
+use super::{Attempt, judge_changes, listed};
 use crate::arguments::Options;
-use crate::job::Record;
-use crate::output::{Progress, alert, event};
-use crate::supervisor::Supervised;
+use crate::job::{Launcher, Record};
+use crate::output::{Progress, alert};
+use crate::ranks::protocol::Resumption;
+use crate::supervisor::{Cast, Restarting, Supervised, resumed_steps};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ckpt_core::descriptors::Inherited;
 use ckpt_core::files::Aside;
@@ -20,26 +21,25 @@ pub struct Resume {
     pub moved: PathMap,
     /// Whether an input that has been changed makes this another job.
     pub refuses_changes: bool,
+    /// For the ranks, if not the one that they last had.
+    pub launcher: Option<Launcher>,
 }
 
 struct Watcher<'a> {
     attempt: &'a Attempt,
-    refuses_changes: bool,
+    restart: Restarting,
+    has_ranks: bool,
     changed: Vec<PathBuf>,
     /// The record as it is to be once files are touched.
     record: &'a Record,
     has_committed: &'a mut bool,
     progress: Option<Progress>,
-    id: CheckpointId,
 }
 
 impl Observer for Watcher<'_> {
     fn changed(&mut self, files: &[PathBuf]) -> Result<()> {
         self.changed = files.to_vec();
-        refuse_changes(
-            if self.refuses_changes { files } else { &[] },
-            "--fresh starts over, and `ckpt restart` continues regardless",
-        )
+        judge_changes(files, self.restart.refuses_changes)
     }
 
     fn progress(&mut self, done: u64, total: u64) {
@@ -51,17 +51,16 @@ impl Observer for Watcher<'_> {
         self.attempt.dir.write_record(self.record).and_then(|()| self.attempt.lease.touching_files())
     }
 
-    fn resuming(&mut self, notes: &mut Vec<String>) {
+    fn resuming(&mut self, notes: &mut Vec<String>) -> Result<()> {
         self.progress = None;
         notes.drain(..).for_each(alert);
         if !self.changed.is_empty() {
             alert(format_args!("{} changed since the job used it; continuing regardless", listed(&self.changed)));
         }
-        event(format_args!(
-            "resumed from checkpoint {} in {:.2} s",
-            self.id,
-            self.attempt.began.elapsed().as_secs_f64()
-        ));
+        if !self.has_ranks {
+            self.restart.announce();
+        }
+        Ok(())
     }
 }
 
@@ -74,6 +73,7 @@ impl Resume {
             bail!("{name} holds no checkpoint {from}; `ckpt list` shows those that it does");
         }
         record.begin_attempt(options)?;
+        self.launcher = attempt.outside.as_ref().map(|_| Launcher::Outside).or(self.launcher);
         let home = record.identity.directory.clone();
         record.relocate(&mut self.moved);
         if let Some(original) = attempt.lease.original().filter(|_| home == record.identity.directory) {
@@ -82,8 +82,11 @@ impl Resume {
                 home.display()
             );
         }
-        let is_current =
-            |id: &CheckpointId| !dir.summary(*id).is_ok_and(|summary| record.is_left_behind(summary.segment));
+        let is_current = |id: &CheckpointId| {
+            !dir.summary(*id).is_ok_and(|summary| {
+                record.is_left_behind(summary.segment) || record.damaged.contains(&summary.segment)
+            })
+        };
         let candidates =
             ids.iter().rev().copied().filter(|id| self.from.map_or_else(|| is_current(id), |from| from == *id));
         // Messages wait until the job's files are back, since standard error may be one of them.
@@ -105,8 +108,8 @@ impl Resume {
             break;
         }
         notes.into_iter().for_each(alert);
-        let (record, supervised) = outcome?;
-        attempt.supervise(record, supervised)
+        let (record, supervised, cast) = outcome?;
+        attempt.supervise(record, supervised, cast)
     }
 
     fn attempt_from(
@@ -117,7 +120,7 @@ impl Resume {
         mut record: Record,
         notes: &mut Vec<String>,
         has_committed: &mut bool,
-    ) -> Result<(Record, Supervised)> {
+    ) -> Result<(Record, Supervised, Cast)> {
         let dir = &attempt.dir;
         let reader = dir.store.reader(id)?;
         let image = Image::decode(reader.body())?;
@@ -128,6 +131,16 @@ impl Resume {
         let map = |segment| PathMap([record.map(segment).0, self.moved.0.clone()].concat());
         let history = History::read(&dir.journal(), image.segment, map, dir.trust, attempt.lease.died())?;
         let map = map(image.segment);
+        let mut board = resumed_steps(&dir.summary(id)?, self.launcher.as_ref(), |step| Resumption {
+            segment: image.segment,
+            ranks: step.ranks,
+            ended: step.ended.clone(),
+            moves: map.pairs(),
+            died: attempt.lease.died(),
+        })?;
+        let (refuses_changes, falls_back) = (self.refuses_changes, self.from.is_none());
+        let (restart, has_ranks) =
+            (Restarting { id, began: attempt.began, refuses_changes, falls_back }, !board.steps.is_empty());
 
         let mut segments = ids.iter().filter_map(|id| dir.summary(*id).ok()).map(|summary| summary.segment);
         let (oldest, newest) = (segments.next().unwrap_or(0), segments.next_back().unwrap_or(0));
@@ -142,21 +155,26 @@ impl Resume {
         let source = Source { image: &image, reader: &reader, history, map, died: attempt.lease.died() };
         let (inherited, preload, aside) =
             (Inherited::all()?, attempt.preload(&record)?, Aside::new(dir.kept(record.attempts)));
-        let setting =
-            Setting { inherited, preload, notices: &attempt.sockets.notices, witness: &mut witness, aside, notes };
-        let progress = Some(Progress::new("restoring", attempt.began));
-        let mut watcher = Watcher {
-            attempt,
-            refuses_changes: self.refuses_changes,
-            changed: Vec::new(),
-            record: &record,
-            has_committed,
-            progress,
-            id,
+        let setting = Setting {
+            inherited,
+            preload,
+            notices: &attempt.sockets.notices,
+            witness: &mut witness,
+            aside,
+            notes,
+            stays_in_the_open: false,
         };
+        let progress = Some(Progress::new("restoring", attempt.began));
+        let mut watcher =
+            Watcher { attempt, restart, has_ranks, changed: Vec::new(), record: &record, has_committed, progress };
         let (job, keeper) = ckpt_restart::restart(source, setting, &mut watcher)?;
         drop(watcher);
-        witness.journal.begin(segment);
-        Ok((record, Supervised { job, keeper, witness }))
+        witness.begin(segment);
+        board.segment = Some(segment);
+        Ok((
+            record,
+            Supervised { job, keeper, witness },
+            Cast { board, restart: has_ranks.then_some(restart), ..Cast::default() },
+        ))
     }
 }

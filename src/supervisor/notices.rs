@@ -1,14 +1,18 @@
 //! Answers the notices that the job's agents send. The job waits for each, so this thread does nothing else.
 
-use super::Shared;
-use ckpt_abi::notice::{Notice, START, TERMINATE};
+use super::{Event, Watch};
+use crate::ranks::hub::spawn;
+use crate::ranks::protocol::Failure;
+use ckpt_abi::notice::{LIBRARY, Notice, SHIM, START, STEP, TERMINATE};
 use ckpt_core::capture::lock;
 use ckpt_core::freeze::hook_next_program;
 use ckpt_core::proc;
 use ckpt_core::sys::{self, Listener, Peer};
+use ckpt_mpi_coord::Link;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Pid;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use zerocopy::FromBytes;
@@ -21,7 +25,32 @@ fn answer(socket: &OwnedFd) {
     _ = sys::send(socket, &[0], &[], libc::MSG_DONTWAIT);
 }
 
-pub fn serve(listener: &Listener, shared: &Shared) {
+/// After a restart the number may lead to something else, so only the agent's own empty file is written.
+fn give_shim(process: Pid, number: i32) {
+    static SHIM: &[u8] = include_bytes!(env!("SHIM"));
+    let (name, expected) = (format!("fd/{number}"), format!("/memfd:{}", ckpt_abi::mpi::SHIM_NAME.to_string_lossy()));
+    if proc::link(process, &name).is_ok_and(|link| link.to_string_lossy().starts_with(&expected)) {
+        _ = std::fs::write(proc::path(process, &name), SHIM);
+    }
+}
+
+fn serve_link(kind: u32, socket: OwnedFd, process: Pid, watch: &Watch) {
+    match &watch.steps {
+        _ if kind == LIBRARY => watch.hub.serve_library(Link::new(socket)),
+        Some(steps) => {
+            // The stand-in goes on waiting, since the lines after it would act on half-done work.
+            let held = socket.try_clone();
+            if let Err(error) = steps.serve(socket, process, &watch.witness) {
+                steps.board().failure.get_or_insert(Failure::plain(format!("{error:#}")));
+                _ = watch.events.send(Event::Failed);
+                std::mem::forget(held);
+            }
+        }
+        None => {}
+    }
+}
+
+pub fn serve(listener: &Listener, watch: &Arc<Watch>) {
     // Connections whose notices have yet to come.
     let mut connected: Vec<(OwnedFd, Peer)> = Vec::new();
     // Threads that wait with a `SIGTERM`.
@@ -37,7 +66,7 @@ pub fn serve(listener: &Listener, shared: &Shared) {
         let (has_caller, has_closes) =
             (sources[0].any() == Some(true), closes.is_some() && sources[1].any() == Some(true));
         if has_closes {
-            shared.journalled(lock(&shared.witness).catch_up());
+            watch.journalled(lock(&watch.witness).catch_up());
         }
         connected.extend(has_caller.then(|| listener.accept_waiting()).flatten());
         for (socket, peer) in std::mem::take(&mut connected) {
@@ -50,23 +79,29 @@ pub fn serve(listener: &Listener, shared: &Shared) {
             };
             match Notice::read_from_prefix(&message[..length]).ok().filter(|_| peer.trusted) {
                 Some((notice, _)) if notice.kind == TERMINATE => {
-                    held.extend((!shared.job.has_inner(notice.detail)).then(|| (socket, Instant::now())));
+                    held.extend((!watch.job.has_inner(notice.detail)).then(|| (socket, Instant::now())));
                     continue;
                 }
                 Some((notice, _)) if notice.kind == START => {
                     let is_caller = |thread: &Pid| proc::inner_id(*thread).is_ok_and(|inner| inner == notice.detail);
                     let thread = proc::threads(peer.pid).into_iter().find(is_caller).unwrap_or(peer.pid);
-                    hook_next_program(peer.pid, thread, &shared.job.preload.settings, || answer(&socket));
+                    hook_next_program(peer.pid, thread, &watch.job.preload.settings, || answer(&socket));
+                }
+                Some((notice, _)) if notice.kind == SHIM => give_shim(peer.pid, notice.detail),
+                Some((notice, _)) if [LIBRARY, STEP].contains(&notice.kind) => {
+                    let watch = watch.clone();
+                    _ = spawn("link", move || serve_link(notice.kind, socket, peer.pid, &watch));
+                    continue;
                 }
                 Some((notice, paths)) => {
-                    let mut witness = lock(&shared.witness);
-                    shared.journalled(witness.hear(peer.pid, notice, paths));
+                    let mut witness = lock(&watch.witness);
+                    watch.journalled(witness.hear(peer.pid, notice, paths));
                     closes = closes.or_else(|| witness.journal.events()?.try_clone_to_owned().ok());
                 }
                 None => {}
             }
             answer(&socket);
         }
-        held.retain(|(_, since)| since.elapsed() < HOLD || shared.terminating.load(Relaxed));
+        held.retain(|(_, since)| since.elapsed() < HOLD || watch.terminating.load(Relaxed));
     }
 }

@@ -1,6 +1,6 @@
 //! Signals sent to the supervisor: `SIGTERM` asks for a checkpoint and a stop, and the rest are the job's.
 
-use super::{Event, Shared};
+use super::{Event, Watch};
 use anyhow::Result;
 use ckpt_restart::Order;
 use libc::*;
@@ -34,7 +34,7 @@ pub fn hold_all() -> Result<()> {
     Ok(set_of(relayed()).thread_block()?)
 }
 
-pub fn relay(shared: &Shared) {
+pub fn relay(watch: &Watch) {
     let wanted = set_of(relayed());
     loop {
         // SAFETY: the details are plain integers, which the call fills in.
@@ -45,12 +45,12 @@ pub fn relay(shared: &Shared) {
         match signal {
             ..=0 => {}
             // A job that signals its own process group, as `kill 0` does, is not asking for a checkpoint.
-            SIGTERM if !shared.job.has(sender) => {
-                if !shared.terminating.swap(true, Relaxed) {
-                    _ = shared.events.send(Event::Terminate);
+            SIGTERM if !watch.job.has(sender) => {
+                if !watch.terminating.swap(true, Relaxed) {
+                    _ = watch.events.send(Event::Terminate);
                 }
             }
-            _ => shared.keeper.order(Order::Forward(signal)),
+            _ => watch.keeper.order(Order::Forward(signal)),
         }
         if signal == SIGTSTP {
             stop_like_the_job();

@@ -19,11 +19,12 @@ pub struct Staging(Option<MmapMut>);
 impl Staging {
     /// As much as the job may need, but at most half of what the node and the job's cgroups have free: the job may
     /// grow meanwhile, and a checkpoint must never be what gets it killed. It is faulted in before the job stops.
-    pub fn for_job(keeper: Pid) -> Self {
+    /// `sharers` supervisors are doing the same on this node.
+    pub fn for_job(keeper: Pid, sharers: usize) -> Self {
         let resident =
             |pid| Fields::read(pid, "status").and_then(|status| status.number::<u64>("RssAnon")).unwrap_or(0) << 10;
         let expected: u64 = proc::descendants(keeper).into_iter().map(resident).sum();
-        let length = (free_bytes().saturating_sub(WORKING_BYTES) / 2).min(expected + SLACK) as usize;
+        let length = (free_bytes().saturating_sub(WORKING_BYTES) / 2 / sharers as u64).min(expected + SLACK) as usize;
         let Ok(mut map) = MmapOptions::new().len(length).no_reserve_swap().map_anon() else { return Self(None) };
         _ = map.advise(Advice::HugePage);
         let touch = |(): &mut (), page: &mut [u8]| {

@@ -120,7 +120,14 @@ impl<'a> Rollback<'a> {
     }
 
     /// If this is interrupted, it can be planned and carried out again. `root` leads to the job's own mounts.
-    pub fn carry_out(self, root: PathBuf, aside: &mut Aside, notes: &mut Vec<String>) -> Result<Opened> {
+    /// A file that `claim` denies is left to another rank that has it too.
+    pub fn carry_out(
+        self,
+        root: PathBuf,
+        aside: &mut Aside,
+        notes: &mut Vec<String>,
+        claim: &dyn Fn(&Path) -> bool,
+    ) -> Result<Opened> {
         let shared = self.history.undo(aside, notes)?;
         let mut opened = Opened { root: root.clone(), paths: self.paths, stand_ins: Vec::new() };
         for ((file, path), finding) in self.files.iter().zip(&mut opened.paths).zip(self.findings) {
@@ -138,6 +145,7 @@ impl<'a> Rollback<'a> {
                         notes.push(format!("{} has grown since the checkpoint", path.display()))
                     }
                     (Role::Source, _) => {}
+                    _ if !claim(path) => {}
                     (_, Finding::Grown(more)) if is_shared => notes.push(crate::journal::repeated(path, more)),
                     (_, Finding::Grown(_)) => cut(path, file.stamp, aside)?,
                     (_, Finding::Different | Finding::Missing) if file.is_stored(self.loader) => {

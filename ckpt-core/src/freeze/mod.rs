@@ -3,6 +3,7 @@
 //! Threads get there by ptrace ([`traced`]), or by a signal where that is denied ([`signalled`]). From then on there is
 //! one way of capturing a process.
 
+mod guest;
 mod hook;
 mod inject;
 mod signalled;
@@ -43,6 +44,8 @@ pub struct Thread {
     pub mask: u64,
     /// The address, length and signature of its rseq area, if ptrace has told them.
     pub rseq: Option<[u64; 3]>,
+    /// Its own thread pointer, if it has borrowed another.
+    pub pointer: Option<u64>,
 }
 
 /// A process whose threads are all parked. They go on when it is dropped.
@@ -56,6 +59,9 @@ pub struct Parked {
     /// What the agent has added for the stop, which is no part of the job.
     pub own_descriptors: Vec<RawFd>,
     pub own_memory: Span,
+    /// The same for an MPI guest. Its descriptors are among the agent's.
+    pub guest_memory: Vec<Span>,
+    guest_threads: Vec<Thread>,
     hold: Hold,
 }
 
@@ -67,6 +73,7 @@ enum Hold {
 
 impl Drop for Parked {
     fn drop(&mut self) {
+        self.threads.append(&mut self.guest_threads);
         match &mut self.hold {
             Hold::Traced(tracees) => tracees.release(&self.remote, self.own_memory),
             Hold::Signalled(positions) => signalled::release(&self.remote, &self.threads, positions),
@@ -138,7 +145,7 @@ impl Freezer {
                 [keeper].into_iter().chain(frozen.live().map(|parked| parked.pid)).flat_map(proc::children).collect();
             let mut vanished = false;
             while let Some(pid) = waiting.pop() {
-                if !seen.insert(pid) {
+                if !seen.insert(pid) || guest::is_guests(pid) {
                     continue;
                 }
                 let name = || describe(pid);
@@ -187,6 +194,7 @@ impl Freezer {
         }
         let Some(mut parked) = parked? else { return Ok(None) };
         parked.tidy()?;
+        guest::set_aside(&mut parked)?;
         Ok(Some(parked))
     }
 }
@@ -201,6 +209,8 @@ impl Parked {
             stopped,
             own_descriptors: Vec::new(),
             own_memory: Span::default(),
+            guest_memory: Vec::new(),
+            guest_threads: Vec::new(),
             hold,
         }
     }

@@ -119,6 +119,7 @@ pub fn park(
         }
         let rseq = tracee.rseq;
         threads.push(Thread {
+            pointer: None,
             tid,
             seat,
             position: position.clone(),

@@ -57,6 +57,10 @@ impl Appends {
         self.files.insert(path.to_owned(), Tracked { open: 0, appended: true, state: Appending::Shared });
     }
 
+    pub fn forget_closed(&mut self) {
+        self.files.retain(|_, tracked| tracked.state == Appending::Open);
+    }
+
     /// Says whether the file was being followed.
     pub fn forget(&mut self, path: &Path) -> bool {
         self.files.remove(path).is_some()

@@ -2,6 +2,7 @@
 //!
 //! Each checkpoint starts a numbered segment, a directory that is made when the job first changes something. It holds a
 //! log of [`Entry`]s, and the earlier contents of files. An entry is durable before the change that it undoes is made.
+//! Each rank of a job has such a directory of its own for the segment, and their entries are undone in the order of time.
 
 mod appends;
 mod record;
@@ -20,6 +21,8 @@ use std::path::{Path, PathBuf};
 const LOG: &str = "log";
 /// An empty file, which can be made on a full disk, that marks a segment whose log is not complete.
 const BROKEN: &str = "broken";
+/// Holds a journal for each node, of what ranks have done on its own disks.
+const NODES: &str = "nodes";
 const CHECK_BYTES: usize = 8;
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -28,6 +31,9 @@ struct Entry {
     path: BytePath,
     #[n(1)]
     was: Was,
+    /// Nanoseconds since 1970, and later than every change that had been made to the path.
+    #[n(2)]
+    time: i64,
 }
 
 /// What was at a path before the job changed it.
@@ -149,20 +155,31 @@ impl Entry {
 /// The segments under `dir` and the marks of broken ones, oldest first.
 fn segments(dir: &Path) -> Vec<(u64, PathBuf)> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut found: Vec<_> =
-        entries.filter_map(|entry| Some((entry.path().file_stem()?.to_str()?.parse().ok()?, entry.path()))).collect();
+    let mut found: Vec<_> = entries
+        .filter_map(|entry| Some((entry.file_name().to_str()?.split('.').next()?.parse().ok()?, entry.path())))
+        .collect();
     found.sort();
     found
 }
 
+pub fn of_node(dir: &Path, node: &str) -> PathBuf {
+    dir.join(NODES).join(node)
+}
+
+/// The journal's own segments, and those of every node.
+fn all_segments(dir: &Path) -> Vec<(u64, PathBuf)> {
+    let nodes = fs::read_dir(dir.join(NODES)).into_iter().flatten().flatten().map(|node| node.path());
+    nodes.chain([dir.to_owned()]).flat_map(|dir| segments(&dir)).collect()
+}
+
 /// The highest segment number in use.
 pub fn newest_segment(dir: &Path) -> u64 {
-    segments(dir).last().map_or(0, |(number, _)| *number)
+    all_segments(dir).into_iter().map(|(number, _)| number).max().unwrap_or(0)
 }
 
 /// Removes the segments that only checkpoints older than `segment` need.
 pub fn forget_before(dir: &Path, segment: u64) -> Result<()> {
-    for (_, path) in segments(dir).into_iter().filter(|(number, _)| *number < segment) {
+    for (_, path) in all_segments(dir).into_iter().filter(|(number, _)| *number < segment) {
         let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
         removed.with_context(|| format!("cannot remove {}", path.display()))?;
     }
@@ -171,7 +188,7 @@ pub fn forget_before(dir: &Path, segment: u64) -> Result<()> {
 
 /// Checks the logs and copies, and gives each segment that is damaged.
 pub fn verify(dir: &Path) -> Vec<(u64, anyhow::Error)> {
-    segments(dir)
+    all_segments(dir)
         .into_iter()
         .filter_map(|(number, path)| {
             let check = |(_, entry): &(u64, Entry)| entry.check_copy(&path);

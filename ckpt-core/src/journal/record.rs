@@ -28,6 +28,8 @@ enum Saved {
 
 pub struct Recorder {
     dir: PathBuf,
+    /// Tells a rank's part of each segment from the others'.
+    writer: Option<String>,
     /// Nothing before the first checkpoint, when there is no state to go back to.
     segment: Option<Segment>,
     appends: Appends,
@@ -43,15 +45,18 @@ struct Segment {
     unsynced: bool,
     broken: bool,
     count: u64,
+    /// That of the latest entry.
+    time: i64,
     saved: BTreeMap<PathBuf, Saved>,
     /// Files with several names that have an entry under one of them, and whether that is a copy.
     linked: HashMap<(u64, u64), bool>,
 }
 
 impl Recorder {
-    pub fn new(dir: PathBuf) -> Self {
+    pub fn new(dir: PathBuf, writer: Option<String>) -> Self {
         Self {
             dir,
+            writer,
             segment: None,
             appends: Appends::default(),
             copies: HashMap::new(),
@@ -63,8 +68,12 @@ impl Recorder {
     /// Records later changes in a new segment. The job must be standing still.
     pub fn begin(&mut self, number: u64) {
         let (saved, linked) = Default::default();
-        let dir = self.dir.join(number.to_string());
-        self.segment = Some(Segment { dir, log: None, unsynced: false, broken: false, count: 0, saved, linked });
+        let dir = self.dir.join(number.to_string()).with_added_extension(self.writer.as_deref().unwrap_or_default());
+        if self.segment.as_ref().is_some_and(|segment| segment.dir == dir) {
+            return;
+        }
+        self.segment =
+            Some(Segment { dir, log: None, unsynced: false, broken: false, count: 0, time: 0, saved, linked });
     }
 
     /// A descriptor that is readable when [`catch_up`](Self::catch_up) has work.
@@ -75,6 +84,11 @@ impl Recorder {
     /// The files that others are known to append to.
     pub fn shared(&self) -> impl Iterator<Item = &PathBuf> {
         self.appends.shared()
+    }
+
+    /// What seems to be another's appending may be that of another rank, and only a segment's logs together can tell.
+    pub fn forget_closed(&mut self) {
+        self.appends.forget_closed();
     }
 
     pub fn known_shared(&mut self, path: &Path) {
@@ -336,7 +350,11 @@ impl Segment {
     fn append(&mut self, path: &Path, was: Was) -> Result<()> {
         // Losing a fact about appending loses no bytes, and a log that is opened for each line makes many.
         self.unsynced |= !matches!(was, Was::Appended(Appending::Open | Appending::Closed(_)));
-        let entry = Entry { path: path.into(), was }.framed()?;
+        // Another node's clock may be ahead of this one's, but its changes bear its time.
+        let changes = path.ancestors().take(2).filter_map(|path| path.symlink_metadata().ok());
+        let now = crate::sys::nanoseconds(libc::CLOCK_REALTIME) as i64;
+        self.time = changes.map(|found| Stamp::of(&found).changed).fold(self.time.max(now), i64::max) + 1;
+        let entry = Entry { path: path.into(), was, time: self.time }.framed()?;
         Ok(self.open()?.write_all(&entry)?)
     }
 

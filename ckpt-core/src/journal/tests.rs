@@ -72,7 +72,7 @@ fn any_sequence_of_changes_is_undone_back_to_any_checkpoint() {
         let (top, mut random) = (tempfile::tempdir_in("/dev/shm").unwrap(), StdRng::seed_from_u64(seed));
         let (work, journal) = (top.path().join("work"), top.path().join("journal"));
         fs::create_dir(&work).unwrap();
-        let (mut recorder, mut states) = (Recorder::new(journal.clone()), Vec::new());
+        let (mut recorder, mut states) = (Recorder::new(journal.clone(), None), Vec::new());
         for segment in 1..=4 {
             (0..25).for_each(|_| change(&mut random, &work, &mut recorder));
             recorder.begin(segment);

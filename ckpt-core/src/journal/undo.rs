@@ -14,16 +14,50 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::SystemTime;
 
-/// Each with its offset in the log.
-type Entries = Vec<(u64, Entry)>;
+/// An entry, the directory whose log has it, and its offset there.
+type Entries = Vec<(Rc<Path>, u64, Entry)>;
+
+struct Segment {
+    number: u64,
+    /// One for each supervisor that has written to it.
+    parts: Vec<Rc<Path>>,
+    /// Oldest first.
+    entries: Entries,
+}
+
+impl Segment {
+    fn read(number: u64, parts: &[(u64, PathBuf)], trust: Trust) -> Result<Self> {
+        let (parts, mut entries): (Vec<Rc<Path>>, _) =
+            (parts.iter().map(|(_, part)| part.as_path().into()).collect(), Entries::new());
+        for part in &parts {
+            let log = part.join(LOG);
+            log.ancestors().take(3).filter(|path| path.exists()).try_for_each(|path| private::check(path, trust))?;
+            entries.extend(Entry::read_all(part)?.into_iter().map(|(offset, entry)| (part.clone(), offset, entry)));
+        }
+        entries.sort_by_key(|(.., entry)| entry.time);
+        Ok(Self { number, parts, entries })
+    }
+}
+
+/// Cuts the logs back to before these entries.
+fn forget(entries: &[(Rc<Path>, u64, Entry)], unsynced: &mut Unsynced) -> Result<()> {
+    std::mem::take(unsynced).sync()?;
+    let mut seen = HashSet::new();
+    let firsts: Vec<_> = entries.iter().filter(|(part, ..)| seen.insert(part)).collect();
+    firsts.into_iter().rev().try_for_each(|(part, offset, _)| {
+        let log = fs::File::options().write(true).open(part.join(LOG))?;
+        Ok(log.set_len(*offset).and_then(|()| log.sync_data())?)
+    })
+}
 
 /// All that the job has done to its files since a checkpoint.
 #[derive(Default)]
 pub struct History {
-    /// Oldest first, each with its number and directory.
-    segments: Vec<(u64, PathBuf, Entries)>,
+    /// Oldest first.
+    segments: Vec<Segment>,
     touched: HashSet<PathBuf>,
     /// The paths whose state on disk says nothing about one entry, because they have been renamed or have several.
     reused: HashSet<PathBuf>,
@@ -46,15 +80,16 @@ impl History {
         died: Option<SystemTime>,
     ) -> Result<Self> {
         let (mut history, mut appended) = (Self { died, ..Self::default() }, HashSet::new());
-        for (number, segment) in segments(dir).into_iter().filter(|(number, _)| *number >= first) {
-            let (log, map) = (segment.join(LOG), map(number));
-            [dir, &segment, &log]
-                .into_iter()
-                .filter(|path| path.exists())
-                .try_for_each(|path| private::check(path, trust))?;
-            let mut entries = Entry::read_all(&segment)?;
-            for (_, Entry { path, was }) in &mut entries {
+        let mut writers: HashMap<PathBuf, Option<std::ffi::OsString>> = HashMap::new();
+        let mut common = HashSet::new();
+        for parts in segments(dir).chunk_by(|one, next| one.0 == next.0).filter(|parts| parts[0].0 >= first) {
+            let (mut segment, map) = (Segment::read(parts[0].0, parts, trust)?, map(parts[0].0));
+            for (part, _, Entry { path, was, .. }) in &mut segment.entries {
                 path.0 = map.apply(path);
+                let writer = part.extension().map(ToOwned::to_owned);
+                common.extend(
+                    (*writers.entry(path.0.clone()).or_insert(writer.clone()) != writer).then(|| path.0.clone()),
+                );
                 match was {
                     Was::Appended(Appending::Shared) => _ = history.shared.insert(path.0.clone()),
                     Was::Appended(Appending::Closed(left)) => _ = history.closed.insert(path.0.clone(), *left),
@@ -80,8 +115,10 @@ impl History {
                     }
                 }
             }
-            history.segments.push((number, segment, entries));
+            history.segments.push(segment);
         }
+        // Each rank takes the others' writing for an outsider's.
+        common.iter().for_each(|path| _ = (history.shared.remove(path), history.closed.remove(path)));
         let grown_since = |(path, is_new): &(PathBuf, bool)| match history.closed.get(path) {
             Some(left) => path.metadata().is_ok_and(|file| file.len() > left.size),
             None => !is_new && history.modified_since_death(path),
@@ -94,8 +131,8 @@ impl History {
     /// The first segment that has anything to undo. Checkpoints that start later ones build on what is undone.
     pub fn first_change(&self) -> Option<u64> {
         let changes =
-            |entries: &[(u64, Entry)]| entries.iter().any(|(_, entry)| !matches!(entry.was, Was::Appended(_)));
-        self.segments.iter().find(|(_, _, entries)| changes(entries)).map(|(number, ..)| *number)
+            |segment: &&Segment| segment.entries.iter().any(|(.., entry)| !matches!(entry.was, Was::Appended(_)));
+        self.segments.iter().find(changes).map(|segment| segment.number)
     }
 
     /// Whether undoing may change what is at `path`.
@@ -118,13 +155,13 @@ impl History {
             path.symlink_metadata().is_ok_and(|found| found.is_file() && found.ino() != **inode)
         };
         let mut edited: Vec<PathBuf> = self.vacated.iter().filter(is_back).map(|(path, _)| path.clone()).collect();
-        let entries = self.segments.iter().flat_map(|(.., entries)| entries);
+        let entries = self.segments.iter().flat_map(|segment| &segment.entries);
         let copied: HashSet<u64> = entries
-            .filter_map(|(_, entry)| if let Was::File { stamp, .. } = entry.was { Some(stamp.inode) } else { None })
+            .filter_map(|(.., entry)| if let Was::File { stamp, .. } = entry.was { Some(stamp.inode) } else { None })
             .collect();
-        for (_, segment, entries) in &self.segments {
-            for (_, entry @ Entry { path, was }) in entries {
-                entry.check_copy(segment)?;
+        for segment in &self.segments {
+            for (part, _, entry @ Entry { path, was, .. }) in &segment.entries {
+                entry.check_copy(part)?;
                 match was {
                     _ if self.shared.contains(&path.0) => {}
                     Was::Shorter { stamp, digest } if !self.is_reused(path) && !copied.contains(&stamp.inode) => {
@@ -148,19 +185,18 @@ impl History {
     }
 
     /// Gives the files that are left alone because others append to them.
-    pub(crate) fn undo(self, aside: &mut Aside, notes: &mut Vec<String>) -> Result<HashSet<PathBuf>> {
+    pub fn undo(self, aside: &mut Aside, notes: &mut Vec<String>) -> Result<HashSet<PathBuf>> {
         let (mut left, mut shared) = (HashMap::new(), self.shared.clone());
-        for (_, segment, entries) in self.segments.iter().rev() {
-            let mut unsynced = Unsynced::default();
-            let forget_from = |offset, unsynced: &mut Unsynced| -> Result<()> {
-                std::mem::take(unsynced).sync()?;
-                let log = fs::File::options().write(true).open(segment.join(LOG))?;
-                Ok(log.set_len(offset).and_then(|()| log.sync_data())?)
+        for Segment { parts, entries, .. } in self.segments.iter().rev() {
+            let (mut unsynced, mut logged) = (Unsynced::default(), entries.len());
+            let mut forget_from = |index: usize, unsynced: &mut Unsynced| {
+                let dropped = &entries[index..std::mem::replace(&mut logged, index)];
+                if dropped.is_empty() { Ok(()) } else { forget(dropped, unsynced) }
             };
-            for (index, (offset, entry)) in entries.iter().enumerate().rev() {
+            for (index, (segment, _, entry)) in entries.iter().enumerate().rev() {
                 let (path, is_rename) = (&entry.path.0, matches!(entry.was, Was::Moved { .. }));
-                if let Some((next, _)) = entries.get(index + 1).filter(|_| is_rename) {
-                    forget_from(*next, &mut unsynced)?;
+                if is_rename {
+                    forget_from(index + 1, &mut unsynced)?;
                 }
                 let earlier_size = shared.contains(path).then(|| match &entry.was {
                     Was::Absent => Some(0),
@@ -188,13 +224,13 @@ impl History {
                 }
                 unsynced.add(path.parent().unwrap_or(path));
                 if is_rename {
-                    forget_from(*offset, &mut unsynced)?;
+                    forget_from(index, &mut unsynced)?;
                 }
             }
-            if !entries.is_empty() {
-                forget_from(0, &mut unsynced)?;
+            forget_from(0, &mut unsynced)?;
+            for part in parts {
+                fs::remove_dir_all(part).with_context(|| format!("cannot remove {}", part.display()))?;
             }
-            fs::remove_dir_all(segment).with_context(|| format!("cannot remove {}", segment.display()))?;
         }
         notes.extend(
             left.into_iter()

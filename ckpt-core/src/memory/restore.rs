@@ -63,8 +63,13 @@ impl Landing {
             end = start + mapping.span.length();
             loader.meter.expect(content.bytes());
         }
-        let taken =
-            space.mappings.iter().map(|mapping| mapping.span).chain([space.vdso.whole()]).chain(own.iter().copied());
+        let guest = Span { start: ckpt_abi::mpi::GUEST.start, end: ckpt_abi::mpi::GUEST.end };
+        let taken = space
+            .mappings
+            .iter()
+            .map(|mapping| mapping.span)
+            .chain([space.vdso.whole(), guest])
+            .chain(own.iter().copied());
         let gaps = Span { start: 1 << 32, end: USER_END }.without(taken.collect());
         let gap = gaps
             .iter()

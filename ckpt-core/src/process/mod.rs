@@ -129,7 +129,8 @@ impl Process {
         capture: &mut Capture,
     ) -> Result<Self> {
         let (pid, task) = (parked.pid, parked.remote.pid);
-        let (stat, status, areas) = (proc::stat(task)?, Fields::read(task, "status")?, proc::areas(task, "smaps")?);
+        let (stat, status, mut areas) = (proc::stat(task)?, Fields::read(task, "status")?, proc::areas(task, "smaps")?);
+        areas.retain(|area| !parked.guest_memory.iter().any(|guest| guest.contains(area.span.start)));
         let parent = Pid::from_raw(stat.ppid);
         if [sys::KCMP_VM, sys::KCMP_FILES, sys::KCMP_FS]
             .into_iter()

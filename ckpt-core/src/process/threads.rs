@@ -147,8 +147,9 @@ impl Thread {
         if thread.vector.uses(TILE_DATA) {
             busy!("thread {} has matrix tiles in use", thread.tid);
         }
+        let pointer = thread.pointer.unwrap_or(fs.get());
         // glibc marks an area that it could not register with a negative core number.
-        let area = fs.get::<u64>().wrapping_add(rseq_offset);
+        let area = pointer.wrapping_add(rseq_offset);
         let registered = || rseq_offset != 0 && remote.memory.get::<i32>(area + 4).is_ok_and(|core| core >= 0);
         let rseq = thread.rseq.or_else(|| registered().then_some([area, 32, RSEQ_SIGNATURE.into()]));
         let (robust_list, [seconds, nanoseconds]): (u64, [u64; 2]) = (robust_list.get(), cpu.get());
@@ -159,7 +160,7 @@ impl Thread {
             name: name.data.split(|byte| *byte == 0).next().unwrap_or_default().to_vec().into(),
             position: thread.position.clone(),
             vector: thread.vector.clone(),
-            bases: [fs.get(), gs.get()],
+            bases: [pointer, gs.get()],
             mask: thread.mask,
             pending: Vec::new(),
             signal_stack: signal_stack.get(),

@@ -32,6 +32,14 @@ impl Inputs {
         self.files.contains_key(real)
     }
 
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.keys()
+    }
+
+    pub fn written(&self) -> &HashSet<PathBuf> {
+        &self.written
+    }
+
     /// Says whether the file counts as an input.
     pub fn reading(&mut self, name: &Path, real: &Path, may_write: bool) -> bool {
         let Some(file) = fs::metadata(real).ok().filter(|file| file.is_file() && !self.written.contains(real)) else {

@@ -1,8 +1,10 @@
 //! Hears from the running job what it is about to do, and remembers what a checkpoint cannot find out later.
 
+mod company;
 mod inputs;
 mod paths;
 
+pub use company::{Legacy, is_nodes_own};
 pub use paths::logical_name;
 
 use crate::files::{Files, Unsynced};
@@ -19,6 +21,10 @@ use std::path::{Path, PathBuf};
 
 pub struct Witness {
     pub journal: Recorder,
+    /// For a rank on another node than the first supervisor, which could not undo what it does on that node's disks.
+    pub node_journal: Option<Recorder>,
+    /// Whether other supervisors watch other parts of the job.
+    pub has_company: bool,
     /// The job's working directory, by its real name and by the shell's.
     home: PathBuf,
     logical_home: PathBuf,
@@ -35,10 +41,12 @@ pub struct Witness {
 }
 
 impl Witness {
-    pub fn new(home: &Path, checkpoints: &Path, journal: PathBuf) -> Self {
+    pub fn new(home: &Path, checkpoints: &Path, journal: Recorder) -> Self {
         let dirs = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into(), "/dev/shm".into()];
         Self {
-            journal: Recorder::new(journal),
+            journal,
+            node_journal: None,
+            has_company: false,
             home: home.to_owned(),
             logical_home: logical_name(home),
             checkpoints: checkpoints.to_owned(),
@@ -76,7 +84,7 @@ impl Witness {
         match notice.kind {
             notice::OPEN => self.opening(&name, &path, flags),
             notice::RENAME => next(false).map_or(Ok(()), |(_, to)| self.renaming(&path, &to, flags as u32)),
-            notice::CHANGE_MODE => self.journal.changing_mode(&path),
+            notice::CHANGE_MODE => self.recorder(&path).changing_mode(&path),
             notice::WATCH => {
                 self.watching(&path);
                 Ok(())
@@ -85,17 +93,32 @@ impl Witness {
             kind => {
                 self.changing(&path);
                 match kind {
-                    notice::CREATE => self.journal.creating(&path),
-                    notice::REMOVE => self.journal.removing(&path),
-                    _ => self.journal.truncating(&path),
+                    notice::CREATE => self.recorder(&path).creating(&path),
+                    notice::REMOVE => self.recorder(&path).removing(&path),
+                    _ => self.recorder(&path).truncating(&path),
                 }
+            }
+        }
+    }
+
+    fn recorder(&mut self, path: &Path) -> &mut Recorder {
+        self.node_journal.as_mut().filter(|_| is_nodes_own(path, &self.checkpoints)).unwrap_or(&mut self.journal)
+    }
+
+    /// Records later changes in a new segment.
+    pub fn begin(&mut self, segment: u64) {
+        for recorder in self.node_journal.iter_mut().chain([&mut self.journal]) {
+            recorder.begin(segment);
+            if self.has_company {
+                recorder.forget_closed();
             }
         }
     }
 
     /// Takes in which files the job has closed.
     pub fn catch_up(&mut self) -> Result<()> {
-        self.journal.catch_up(|path| self.inputs.closed(path))
+        let mut recorders = self.node_journal.iter_mut().chain([&mut self.journal]);
+        recorders.try_for_each(|recorder| recorder.catch_up(|path| self.inputs.closed(path)))
     }
 
     fn opening(&mut self, name: &Path, path: &Path, flags: i32) -> Result<()> {
@@ -109,7 +132,7 @@ impl Witness {
         } else if writes {
             self.changing(path);
         }
-        if writes { self.journal.opening(path, flags) } else { Ok(()) }
+        if writes { self.recorder(path).opening(path, flags) } else { Ok(()) }
     }
 
     /// Makes a file an input of the job, as it is now unless it has been read before.
@@ -169,7 +192,7 @@ impl Witness {
             let below = self.unsynced.iter().filter_map(|path| Some(to.join(path.strip_prefix(from).ok()?)));
             self.unsynced.extend(below.collect::<Vec<_>>());
         }
-        self.journal.renaming(from, to, flags)
+        self.recorder(from).renaming(from, to, flags)
     }
 
     /// Enters the job's inputs.

@@ -188,7 +188,7 @@ pub fn after_restart() -> i64 {
     results.min().unwrap_or(0)
 }
 
-fn send(notice: Notice, paths: [&[u8]; 2]) -> Option<Socket> {
+pub fn send(notice: Notice, paths: [&[u8]; 2]) -> Option<Socket> {
     let socket = Socket::connect(Some(settings().supervisor).filter(|token| *token != 0)?)?;
     socket.send(&[part(&notice), part(paths[0]), part(&0u8), part(paths[1]), part(&0u8)]);
     Some(socket)
@@ -196,7 +196,7 @@ fn send(notice: Notice, paths: [&[u8]; 2]) -> Option<Socket> {
 
 /// Returns when the supervisor has dealt with the notice, or the job has ended and left this process behind. If the
 /// supervisor is killed, the keeper holds its socket open until it has ended the job, so nothing happens unrecorded.
-fn tell(notice: Notice, paths: [&[u8]; 2]) {
+pub fn tell(notice: Notice, paths: [&[u8]; 2]) {
     let mut byte = 0u8;
     while let Some(socket) = send(notice, paths) {
         // SAFETY: there is room for one byte.

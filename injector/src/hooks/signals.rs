@@ -4,10 +4,13 @@
 //! and `exec` exactly as a real action does, and there is no table to keep in step.
 
 use super::{Call, Outcome, ids, send};
+use crate::mpi::{self, Whereabouts};
 use crate::sys::{getpid, gettid, insist, mask_signals, sys};
-use crate::{arch, park, settings};
+use crate::{STATE, arch, park, settings};
 use ckpt_abi::PARK_SIGNAL;
+use ckpt_abi::mpi::SHIMMED;
 use ckpt_abi::notice::{Notice, TERMINATE};
+use core::sync::atomic::Ordering::Relaxed;
 use libc::{SA_ONSTACK, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGTERM};
 
 const SA_RESTORER: u64 = 0x0400_0000;
@@ -32,9 +35,11 @@ impl Action {
     fn wrapped(self, signal: i32) -> Self {
         let default = self.handler == SIG_DFL as u64;
         let sees_ids = settings().translate_ids != 0 && !default && self.flags & bit(SA_SIGINFO) != 0;
+        // A handler needs its own thread's `errno` and thread-local variables, also inside the MPI guest.
+        let may_visit = STATE.mpi.load(Relaxed) == SHIMMED && !default;
         // An ignored signal must stay ignored across `exec`, but glibc leaves its own ignored in `posix_spawn`.
         let ignored = self.handler == SIG_IGN as u64 && signal != PARK_SIGNAL;
-        if ignored || !(signal == SIGTERM || signal == PARK_SIGNAL || sees_ids) {
+        if ignored || !(signal == SIGTERM || signal == PARK_SIGNAL || sees_ids || may_visit) {
             return self;
         }
         let kept = KEPT_FLAGS.iter().rev().fold(0, |kept, flag| kept << 1 | u64::from(self.flags & bit(*flag) != 0));
@@ -130,5 +135,30 @@ pub extern "C" fn on_signal(signal: i32, info: &mut libc::siginfo_t, context: u6
     } else if action.flags & bit(SA_RESETHAND) != 0 {
         _ = Action::exchange(signal, Some(&Action::default().wrapped(signal)));
     }
-    if action.handler > SIG_IGN as u64 { action.handler } else { 0 }
+    if action.handler > SIG_IGN as u64 { outside_guest(action.handler, signal, info, context) } else { 0 }
+}
+
+/// Gives the handler back if it can run as things are.
+fn outside_guest(handler: u64, signal: i32, info: &mut libc::siginfo_t, context: u64) -> u64 {
+    // SAFETY: the kernel has made the context, and the program has given the handler.
+    unsafe {
+        let frame = context as *mut libc::ucontext_t;
+        match mpi::whereabouts((*frame).uc_mcontext.gregs[libc::REG_RSP as usize] as u64) {
+            Whereabouts::Program => return handler,
+            Whereabouts::Visiting(own) => {
+                let borrowed = arch::thread_pointer();
+                arch::set_thread_pointer(own);
+                core::mem::transmute::<u64, extern "C" fn(i32, &mut libc::siginfo_t, u64)>(handler)(
+                    signal, info, context,
+                );
+                arch::set_thread_pointer(borrowed);
+            }
+            // From now on this thread leaves the signal to the program's.
+            Whereabouts::Guest => {
+                *(&raw mut (*frame).uc_sigmask).cast::<u64>() |= 1 << (signal - 1);
+                sys!(SYS_kill, getpid(), signal);
+            }
+        }
+    }
+    0
 }

@@ -357,7 +357,8 @@ impl Resource for Sockets {
                 }
                 None => _ = made.insert(socket.id, sys::socket(AF_UNIX, socket.kind, 0)?),
             }
-            if socket.state == State::Outside {
+            // What was connected to the last supervisor finds the new one by itself.
+            if socket.state == State::Outside && !socket.far_name.starts_with(ckpt_abi::SOCKET_PREFIX) {
                 let name = if socket.far_name.is_empty() { "a process".into() } else { shown(&socket.far_name) };
                 restore.notes.push(format!("a connection led outside the job, to {name}, and now reads as closed"));
             }

@@ -1,0 +1,73 @@
+//! Sets aside what belongs to a process's MPI guest, which a restart replaces.
+
+use super::Parked;
+use crate::agent::MPI;
+use crate::arch::ARCH_GET_FS;
+use crate::arch::interrupted::Position;
+use crate::arch::registers::{RIP, RSP};
+use crate::remote::room;
+use crate::types::{Span, busy};
+use crate::{call, proc};
+use anyhow::{Result, bail};
+use ckpt_abi::mpi::{Door, GUEST, GUEST_MARKER, Header, MAX_DOORS, SESSION, SHIMMED, UNUSED, mark};
+use nix::unistd::Pid;
+use std::mem::offset_of;
+use std::os::unix::fs::MetadataExt;
+
+/// Whether a guest has started this process, as Open MPI starts a daemon for a world of one.
+pub fn is_guests(process: Pid) -> bool {
+    let environment = proc::read(process, "environ").unwrap_or_default();
+    environment.split(|byte| *byte == 0).any(|entry| entry == GUEST_MARKER.to_bytes())
+}
+
+pub fn set_aside(parked: &mut Parked) -> Result<()> {
+    let (remote, field) = (&parked.remote, |offset: usize| GUEST.start + offset as u64);
+    match remote.memory.get(remote.agent.variable(MPI))? {
+        UNUSED => return Ok(()),
+        SHIMMED => {}
+        SESSION => bail!("it has used MPI_Session_init, which cannot be saved"),
+        _ => busy!("its MPI library has been started without ckpt's shim, which could not be loaded"),
+    }
+    // There is none before MPI has started, or after a restart of a program that has finalized it.
+    let Ok(end) = remote.memory.get::<u64>(field(offset_of!(Header, end))) else { return Ok(()) };
+    let strays: [[u64; 2]; 63] = remote.memory.get(field(offset_of!(Header, strays)))?;
+    let spans = strays.into_iter().chain([[GUEST.start, end]]).map(|[start, end]| Span { start, end });
+    parked.guest_memory = spans.filter(|span| span.start < span.end).collect();
+
+    for number in proc::numbers(remote.pid, "fd")? {
+        let inode = proc::path(remote.pid, &format!("fd/{number}")).metadata().map(|file| mark(file.ino()));
+        let marked = remote.memory.get::<u32>(field(offset_of!(Header, descriptors) + 4 * number as usize));
+        parked.own_descriptors.extend((inode.ok() == Some(marked?)).then_some(number));
+    }
+    parked.guest_threads =
+        parked.threads.extract_if(.., |thread| GUEST.contains(&thread.position.registers[RSP])).collect();
+    // A child of `fork` has the guest's memory, and none of the threads that it tells of.
+    if parked.guest_threads.is_empty() { Ok(()) } else { take_out_visitors(parked) }
+}
+
+/// A thread that waits in a collective call is saved as if the call had done nothing, and makes it again.
+fn take_out_visitors(parked: &mut Parked) -> Result<()> {
+    let remote = &parked.remote;
+    let doors: [[u64; size_of::<Door>() / 8]; MAX_DOORS] =
+        remote.memory.get(GUEST.start + offset_of!(Header, doors) as u64)?;
+    let pointers =
+        remote.run(parked.threads.iter().map(|thread| call!(SYS_arch_prctl, ARCH_GET_FS, room(8)).on(thread.seat)))?;
+    let mut visitors: Vec<_> = parked.threads.iter_mut().zip(pointers.iter().map(|reply| reply.get::<u64>())).collect();
+    visitors.retain(|(_, pointer)| GUEST.contains(pointer));
+    for [guest, host, stack, way_out, ..] in doors.into_iter().filter(|[_, _, stack, ..]| *stack != 0) {
+        let is_inside = |(thread, pointer): &(&mut super::Thread, u64)| {
+            *pointer == guest && !remote.agent.has_code_at(thread.position.registers[RIP])
+        };
+        let Some(place) = visitors.iter().position(is_inside) else {
+            busy!("a thread is running code for an MPI call")
+        };
+        let (thread, _) = visitors.swap_remove(place);
+        let mut registers = thread.position.registers;
+        (registers[RSP], registers[RIP]) = (stack, way_out);
+        (thread.position, thread.pointer) = (Position { registers, call: None }, Some(host));
+    }
+    if !visitors.is_empty() {
+        busy!("a thread is inside the MPI library");
+    }
+    Ok(())
+}

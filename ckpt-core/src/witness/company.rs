@@ -1,0 +1,68 @@
+//! What the witnesses of one job's ranks tell each other. A file that one has read is no input if another writes it.
+
+use super::Witness;
+use crate::files::Unsynced;
+use crate::types::BytePath;
+use anyhow::Result;
+use minicbor::{Decode, Encode};
+use nix::sys::statfs::{
+    BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC, statfs,
+};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::SystemTime;
+
+/// What a rank that has ended has done with files.
+#[derive(Debug, Default, Encode, Decode)]
+pub struct Legacy {
+    #[n(0)]
+    inputs: Vec<BytePath>,
+    #[n(1)]
+    written: Vec<BytePath>,
+    #[n(2)]
+    scratch: Vec<BytePath>,
+}
+
+/// Whether other nodes have another file at this path, or none. They all see `shared`.
+pub fn is_nodes_own(path: &Path, shared: &Path) -> bool {
+    let Some((place, found)) = path.ancestors().find_map(|place| Some((place, place.metadata().ok()?))) else {
+        return false;
+    };
+    let local = [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
+    shared.metadata().is_ok_and(|shared| shared.dev() != found.dev())
+        && statfs(place).is_ok_and(|system| local.contains(&system.filesystem_type()))
+}
+
+impl Witness {
+    /// The inputs that the job itself may have written, since they have changed after it `began`.
+    pub fn doubtful_inputs(&self, began: SystemTime) -> impl Iterator<Item = BytePath> {
+        let is_old = move |path: &Path| path.metadata().and_then(|file| file.modified()).is_ok_and(|time| time < began);
+        self.inputs.paths().filter(move |path| !is_old(path)).map(BytePath::from)
+    }
+
+    pub fn has_written(&self, path: &Path) -> bool {
+        self.inputs.written().contains(path)
+    }
+
+    pub fn written_elsewhere(&mut self, path: &Path) {
+        self.inputs.changing(path, true);
+    }
+
+    /// Makes what the rank has written durable, since no checkpoint will.
+    pub fn bequeath(&mut self) -> Result<Legacy> {
+        let mut unsynced = Unsynced::default();
+        _ = self.catch_up();
+        self.take_unsynced(&mut unsynced);
+        unsynced.sync()?;
+        let (inputs, written) =
+            (self.inputs.paths().map(BytePath::from), self.inputs.written().iter().map(BytePath::from));
+        let scratch = self.scratch.iter().filter(|path| path.exists()).map(BytePath::from);
+        Ok(Legacy { inputs: inputs.collect(), written: written.collect(), scratch: scratch.collect() })
+    }
+
+    pub fn inherit(&mut self, legacy: &Legacy) {
+        legacy.written.iter().for_each(|path| self.written_elsewhere(path));
+        legacy.inputs.iter().for_each(|path| self.reading(path, false));
+        legacy.scratch.iter().for_each(|path| self.adopt(path));
+    }
+}

@@ -1,0 +1,116 @@
+//! Collective calls stay the library's own. They are counted, so that a checkpoint can fall between two.
+
+use crate::dialect::{Handle, Kind, dialect};
+use crate::errors::{Outcome, SUCCESS, check};
+use crate::gate::{Gate, enter};
+use crate::objects::Recipe;
+use crate::requests::{Request, Work};
+use crate::table::{Form, Function, Param};
+use crate::words::Args;
+use crate::{attributes, guest};
+
+impl Gate {
+    /// Makes one collective call of a team. `call` gives nothing if a restart has undone it, and is then run again.
+    #[inline(always)]
+    pub fn together<T>(&mut self, team: Handle, can_repeat: bool, mut call: impl FnMut(&mut Self) -> Option<T>) -> T {
+        loop {
+            if self.pace.is_some() {
+                self.await_turn(team);
+            }
+            _ = self.team(team).map(|team| team.progress.enter(can_repeat));
+            let Some(result) = call(self) else {
+                _ = self.team(team).map(|team| team.progress.take_back());
+                continue;
+            };
+            let left = self.team(team).map(|team| (team.progress.leave(), team.id, team.progress.done));
+            _ = self.pace.as_mut().zip(left).map(|(pace, (_, id, done))| pace.reached(id, done));
+            return result;
+        }
+    }
+
+    #[cold]
+    fn await_turn(&mut self, team: Handle) {
+        while self.team(team).is_some_and(|team| team.size > 1) {
+            let has_obstacle = self.obstacle().is_some();
+            if self.pace.as_mut().is_none_or(|pace| pace.may_enter(has_obstacle)) {
+                break;
+            }
+            self.poke();
+            self.unlocked(std::thread::yield_now);
+        }
+    }
+
+    /// A blocking call that leaves the program's memory fit to make it again, unless it is `is_final`.
+    #[inline(always)]
+    pub fn call_together(&mut self, function: &'static Function, args: &Args, is_final: bool) -> Outcome {
+        check(self.together(function.subject(args).1, !is_final, |mpi| {
+            let prepared = mpi.prepare(function, args);
+            mpi.outside(function.real(), &prepared.args[..function.params.len()], is_final.then_some(&function.name))
+        }))
+    }
+
+    /// A call that starts a request.
+    pub fn start_together(&mut self, function: &'static Function, args: &Args) -> Outcome {
+        self.together(function.subject(args).1, false, |mpi| {
+            let prepared = mpi.prepare(function, args);
+            let started = check(guest::call(function.real(), &prepared.args[..function.params.len()]).int());
+            Some(started.inspect(|_| mpi.wrap_request(function, args, prepared, None)))
+        })
+    }
+}
+
+pub fn collective(function: &'static Function, args: &Args) -> Outcome {
+    match function.form {
+        Form::Blocking => {
+            let mut buffers = function.params.iter().zip(args).filter(|(param, _)| **param == Param::Buffer);
+            let overwrites_input = match (buffers.next(), buffers.next()) {
+                (Some((_, one)), Some((_, other))) => one == other || [*one, *other].contains(&dialect().in_place),
+                _ => false,
+            };
+            enter().call_together(function, args, overwrites_input)
+        }
+        Form::Immediate => enter().start_together(function, args),
+        Form::Persistent => standing(&mut enter(), function, args, true),
+    }
+}
+
+/// Ranks may start their persistent collectives in different orders, so each is a team of its own.
+fn standing(mpi: &mut Gate, function: &'static Function, args: &Args, is_collective: bool) -> Outcome {
+    let (comm, place) = (function.subject(args).1, function.last());
+    let call = |mpi: &mut Gate| {
+        let prepared = mpi.prepare(function, args);
+        mpi.outside(function.real(), &prepared.args, Some(&function.name)).map(|code| (code, prepared.arrays))
+    };
+    let (code, lent) = if is_collective { mpi.together(comm, false, call) } else { call(mpi).unwrap_or_default() };
+    check(code)?;
+    let (real, mut recorded) = (function.handle(args, place).1, mpi.record(function, args, None));
+    recorded.lent = lent;
+    let object = match is_collective {
+        true => mpi.add_team(Kind::Request, real, Recipe::Call(recorded), comm),
+        false => mpi.add(Kind::Request, real, Recipe::Call(recorded)),
+    };
+    let request = mpi.requests.insert(Request::persistent(Work::Standing(object, comm)));
+    dialect().write(Kind::Request, args[place], 0, Handle::of(request));
+    SUCCESS
+}
+
+/// The two ends match once, when they are made, and no drain reaches what they have sent.
+pub fn partitioned(function: &'static Function, args: &Args) -> Outcome {
+    standing(&mut enter(), function, args, false)
+}
+
+pub fn shared_setting(function: &'static Function, args: &Args) -> Outcome {
+    let mpi = &mut enter();
+    mpi.call_together(function, args, true).inspect(|_| mpi.remember(function, args))
+}
+
+/// Frees a window, or closes a file.
+pub fn close(function: &'static Function, args: &Args) -> Outcome {
+    let (mpi, (kind, handle)) = (&mut enter(), function.subject(args));
+    attributes::delete_all(mpi, kind, handle)?;
+    _ = mpi.file(handle).map(|file| file.closing());
+    mpi.call_together(function, args, true)?;
+    mpi.disown(handle);
+    dialect().write(kind, args[0], 0, dialect().null(kind));
+    SUCCESS
+}

@@ -1,0 +1,119 @@
+//! The copy of the MPI library that really runs, on a dynamic linker and a C library of its own.
+//!
+//! Nothing of the program's points into it and its memory lies apart, so it can be left out of an image. `dlmopen`
+//! cannot give that: it shares the linker's state, and runs out of namespaces after a dozen restarts.
+
+pub mod hooks;
+mod loader;
+
+use crate::arch::{self, thread_pointer, with_thread_pointer};
+use crate::words::{Word, words};
+use ckpt_abi::mpi::{Door, GUEST, Header};
+use std::ffi::{CStr, CString};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+pub struct Guest {
+    imports: loader::Imports,
+    library: Word,
+    /// The first door is for whoever holds the gate. These are for calls that are made without it.
+    idle_doors: Vec<&'static Door>,
+    doors: usize,
+}
+
+pub fn header() -> &'static Header {
+    // SAFETY: it is mapped before anything of the guest runs, and all its fields are atomic.
+    unsafe { &*(GUEST.start as *const Header) }
+}
+
+#[inline(always)]
+pub fn call_through(door: &Door, function: Word, args: &[Word]) -> Word {
+    let own = thread_pointer();
+    door.host.store(own, Relaxed);
+    with_thread_pointer(door.guest.load(Relaxed), own, || function.call(args))
+}
+
+/// The caller holds the gate.
+#[inline(always)]
+pub fn call(function: Word, args: &[Word]) -> Word {
+    call_through(&header().doors[0], function, args)
+}
+
+/// Runs the program's code from a function that the guest has called. A thread of the guest's own stays as it is.
+pub fn call_back<T>(body: impl FnOnce() -> T) -> T {
+    let borrowed = thread_pointer();
+    match header().door(borrowed) {
+        Some(door) => with_thread_pointer(door.host.load(Relaxed), borrowed, body),
+        None => body(),
+    }
+}
+
+/// Gives this thread's record to a door. The thread stays, so that its id is not given to another.
+pub extern "C" fn donate(door: usize) -> ! {
+    let blocked = !(1u64 << (ckpt_abi::PARK_SIGNAL - 1));
+    // SAFETY: the set is 8 bytes long.
+    unsafe {
+        arch::syscall(libc::SYS_rt_sigprocmask, [libc::SIG_SETMASK as u64, &raw const blocked as u64, 0, 8, 0, 0]);
+        header().doors[door].guest.store(thread_pointer(), Release);
+        loop {
+            arch::syscall(libc::SYS_pause, [0; 6]);
+        }
+    }
+}
+
+fn await_donor(door: usize) -> &'static Door {
+    while header().doors[door].guest.load(Acquire) == 0 {
+        std::thread::yield_now();
+    }
+    &header().doors[door]
+}
+
+impl Guest {
+    /// The calling thread blocks signals, and the guest's threads take after it.
+    pub fn start(library: &CStr, environment: &[CString], hardware: [u64; 2]) -> Result<Self, String> {
+        arch::learn_hardware(hardware);
+        let imports = loader::load(environment, hardware)?;
+        await_donor(0);
+        let mut guest = Self { imports, library: Word(0), idle_doors: Vec::new(), doors: 1 };
+        hooks::install(|name| guest.symbol(name))?;
+        guest.library = call(guest.imports.get(c"dlopen"), &words![library, libc::RTLD_LAZY | libc::RTLD_GLOBAL]);
+        if guest.library.is_null() {
+            return Err(call(guest.imports.get(c"dlerror"), &[]).string().to_string_lossy().into_owned());
+        }
+        Ok(guest)
+    }
+
+    /// Null if there is none. Until the library is loaded, this looks in the C library.
+    pub fn symbol(&self, name: &CStr) -> Word {
+        call(self.imports.get(c"dlsym"), &words![self.library, name])
+    }
+
+    #[inline(always)]
+    pub fn take_door(&mut self) -> &'static Door {
+        self.idle_doors.pop().unwrap_or_else(|| self.new_door())
+    }
+
+    #[cold]
+    fn new_door(&mut self) -> &'static Door {
+        let (door, mut thread) = (self.doors, 0u64);
+        assert!(door < header().doors.len(), "ckpt: more than {door} threads are waiting in MPI calls");
+        let args = words![&mut thread, 0, donate as *const () as usize, door];
+        assert!(call(self.imports.get(c"pthread_create"), &args).int() == 0, "ckpt: cannot start a thread for MPI");
+        self.doors += 1;
+        await_donor(door)
+    }
+
+    #[inline(always)]
+    pub fn return_door(&mut self, door: &'static Door) {
+        self.idle_doors.push(door);
+    }
+
+    /// Whether a thread is in the guest without the gate.
+    pub fn is_occupied(&self) -> bool {
+        header().doors[..self.doors].iter().any(|door| door.stack.load(Acquire) != 0)
+    }
+
+    /// It never exits, so nothing else would write out what it has printed.
+    pub fn flush(&self) {
+        call(self.symbol(c"fflush"), &words![0]);
+    }
+}

@@ -1,0 +1,100 @@
+//! The start and end of MPI, and the calls that the shim answers alone.
+
+use crate::arch::thread_pointer;
+use crate::dialect::{Handle, Kind, dialect};
+use crate::errors::{Outcome, SUCCESS, check};
+use crate::gate::{Gate, enter};
+use crate::real::real;
+use crate::requests::Work;
+use crate::table::Function;
+use crate::words::{Args, Word, words};
+use crate::{attributes, helper};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::time::Instant;
+
+/// The thread that has started MPI, and when.
+static START: OnceLock<(u64, Instant)> = OnceLock::new();
+static HAS_FINISHED: AtomicBool = AtomicBool::new(false);
+/// The thread level that the program has been promised.
+pub static LEVEL: AtomicI32 = AtomicI32::new(0);
+
+#[inline(always)]
+pub fn has_finished() -> bool {
+    HAS_FINISHED.load(Acquire)
+}
+
+fn answer(place: Word, value: impl Into<i32>) -> Outcome {
+    place.write::<i32>(value.into());
+    SUCCESS
+}
+
+/// The guest has been started by now.
+pub fn init(function: &'static Function, args: &Args) -> Outcome {
+    START.set((thread_pointer(), Instant::now())).map_err(|_| dialect().errors.other)?;
+    if function.params.len() == 4 { answer(args[3], LEVEL.load(Relaxed)) } else { SUCCESS }
+}
+
+impl Gate {
+    pub fn barrier(&mut self, comm: Handle) -> i32 {
+        self.together(comm, true, |mpi| mpi.outside(mpi.real.Barrier, &words![mpi.real(Kind::Comm, comm)], None))
+    }
+}
+
+/// Ranks that finish early wait in a barrier, where they can be saved, rather than in the library's own.
+pub fn finalize(_: &'static Function, _: &Args) -> Outcome {
+    let (mpi, dialect) = (&mut enter(), dialect());
+    let deleted = [dialect.own, dialect.world].map(|comm| attributes::delete_all(mpi, Kind::Comm, comm));
+    mpi.flush_abandoned(|request| request.copy.is_some() && matches!(request.work, Work::Send(..)));
+    check(mpi.barrier(dialect.world))?;
+    check(real!(mpi, Finalize))?;
+    mpi.guest.flush();
+    (0..mpi.objects.capacity()).for_each(|index| _ = mpi.window(Handle::of(index)).map(|window| window.forget_name()));
+    HAS_FINISHED.store(true, Release);
+    helper::finish();
+    Ok(deleted.into_iter().find_map(Result::err).map_or(0, |fault| fault.code).into())
+}
+
+pub fn initialized(_: &'static Function, args: &Args) -> Outcome {
+    answer(args[0], true)
+}
+
+pub fn finalized(_: &'static Function, args: &Args) -> Outcome {
+    answer(args[0], has_finished())
+}
+
+pub fn query_thread(_: &'static Function, args: &Args) -> Outcome {
+    answer(args[0], LEVEL.load(Relaxed))
+}
+
+pub fn is_thread_main(_: &'static Function, args: &Args) -> Outcome {
+    answer(args[0], START.get().is_some_and(|(thread, _)| *thread == thread_pointer()))
+}
+
+/// The program's monotonic clock never runs backwards. The guest's would start again at each restart.
+pub fn wtime(_: &'static Function, _: &Args) -> Outcome {
+    Ok(START.get().map_or(0.0, |(_, began)| began.elapsed().as_secs_f64()).to_bits().into())
+}
+
+pub fn alloc_mem(function: &'static Function, args: &Args) -> Outcome {
+    let mpi = &mut enter();
+    let hints =
+        mpi.object(function.handle(args, 1).1).map(|info| info.real).map(|info| mpi.pairs(info)).unwrap_or_default();
+    let wish = hints.iter().find(|(key, _)| key.as_c_str() == c"mpi_minimum_memory_alignment");
+    let wish =
+        wish.and_then(|(_, value)| value.to_str().ok()?.parse::<usize>().ok()).filter(|wish| wish.is_power_of_two());
+    let mut memory = std::ptr::null_mut();
+    // SAFETY: it only allocates.
+    if unsafe { libc::posix_memalign(&mut memory, wish.unwrap_or(0).max(64), args[0].0) } != 0 {
+        return Err(if args[0].wide() < 0 { dialect().errors.argument } else { dialect().errors.no_memory }.into());
+    }
+    args[2].write(memory);
+    SUCCESS
+}
+
+pub fn free_mem(_: &'static Function, args: &Args) -> Outcome {
+    // SAFETY: the program has got it from the function above.
+    unsafe { libc::free(args[0].0 as *mut _) };
+    SUCCESS
+}

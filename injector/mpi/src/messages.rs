@@ -1,0 +1,261 @@
+//! Point-to-point calls. A blocking one is a non-blocking one that polls, so that a checkpoint can come between polls.
+
+use crate::dialect::{ANY_TAG, Field, Handle, Kind, Status, dialect};
+use crate::errors::{Fault, Outcome, SUCCESS, check};
+use crate::gate::{Gate, enter};
+use crate::guest;
+use crate::objects::DELIVERY;
+use crate::real::real;
+use crate::requests::{Mode, Other, Phase, Request, Transfer, Work};
+use crate::state::Mpi;
+use crate::table::{Form, Function, Param};
+use crate::words::{Args, Word, words};
+
+/// `first` is the place of a buffer, its count and its type, and `peer` that of a rank and its tag.
+#[inline(always)]
+fn transfer(function: &Function, args: &Args, first: usize, peer: usize, comm: usize) -> Transfer {
+    Transfer {
+        buffer: args[first],
+        count: function.count(args[first + 1]),
+        datatype: dialect().handle(Kind::Type, args[first + 2]),
+        peer: args[peer].int(),
+        tag: args[peer + 1].int(),
+        comm: dialect().handle(Kind::Comm, args[comm]),
+    }
+}
+
+#[inline(always)]
+fn sized(count: i64, [small, large]: [Word; 2]) -> Word {
+    if i32::try_from(count).is_ok() { small } else { large }
+}
+
+impl Mpi {
+    #[inline(always)]
+    pub fn post_real(&self, functions: [Word; 2], transfer: &Transfer, request: &mut Request) -> i32 {
+        let Transfer { buffer, count, datatype, peer, tag, comm } = *transfer;
+        let (datatype, comm) = (self.real(Kind::Type, datatype), self.real(Kind::Comm, comm));
+        request.phase = Phase::Running;
+        guest::call(sized(count, functions), &words![buffer, count, datatype, peer, tag, comm, &mut request.real]).int()
+    }
+
+    /// Starts a send or a receive.
+    #[inline(always)]
+    pub fn post(&mut self, request: &mut Request) -> Outcome {
+        match request.work {
+            Work::Send(transfer, Mode::Buffered) => {
+                let copy = self.post_copy(transfer)?;
+                self.abandon(copy);
+                request.finish(Status::empty(), 0);
+            }
+            Work::Send(transfer, mode) => {
+                let is_synchronous = mode == Mode::Synchronous;
+                let real = &self.real;
+                let functions = if is_synchronous { [real.Issend, real.Issend_c] } else { [real.Isend, real.Isend_c] };
+                check(self.post_real(functions, &transfer, request))?;
+                request.serial = self.mail.sending(&transfer, is_synchronous);
+            }
+            Work::Receive(transfer) => match self.take_letter(transfer.comm, transfer.peer, transfer.tag) {
+                Some(letter) => {
+                    let (status, error) = self.deliver(&letter, &transfer);
+                    request.finish(status, error);
+                }
+                None => {
+                    request.serial = self.next_serial();
+                    check(self.post_real([self.real.Irecv, self.real.Irecv_c], &transfer, request))?;
+                }
+            },
+            _ => {}
+        }
+        SUCCESS
+    }
+
+    /// Sends what the buffer holds now.
+    pub fn post_copy(&mut self, transfer: Transfer) -> Result<usize, Fault> {
+        let (datatype, mut size, mut position) = (self.real(Kind::Type, transfer.datatype), 0i64, 0i64);
+        check(real!(self, Type_size_x, datatype, &mut size))?;
+        let length = size.checked_mul(transfer.count).filter(|length| *length >= 0);
+        let pack = length.map(|length| sized(length.max(transfer.count), [self.real.Pack, self.real.Pack_c]));
+        let (length, pack) = length.zip(pack).filter(|(_, pack)| !pack.is_null()).ok_or(dialect().errors.buffer)?;
+        let (mut copy, comm) = (vec![0u8; length as usize].into_boxed_slice(), self.real(Kind::Comm, DELIVERY));
+        if length > 0 {
+            check(
+                guest::call(
+                    pack,
+                    &words![transfer.buffer, transfer.count, datatype, &mut *copy, length, &mut position, comm],
+                )
+                .int(),
+            )?;
+        }
+        let packed = Transfer { buffer: (&*copy).into(), count: length, datatype: dialect().packed, ..transfer };
+        let mut request = Request::new(Work::Send(packed, Mode::Standard));
+        request.copy = Some(copy);
+        self.post_new(request)
+    }
+
+    pub fn post_new(&mut self, mut request: Request) -> Result<usize, Fault> {
+        self.post(&mut request).map(|_| self.add_request(request))
+    }
+}
+
+#[inline(always)]
+fn give(function: &Function, args: &Args, request: usize) -> Outcome {
+    dialect().write(Kind::Request, args[function.last()], 0, Handle::of(request));
+    SUCCESS
+}
+
+#[inline(always)]
+fn report((status, error): (Status, i32), place: Word) -> Outcome {
+    status.write(dialect().status_at(place, 0), None);
+    check(error)
+}
+
+#[inline(always)]
+fn begin(function: &Function, args: &Args, work: Work, status: Word) -> Outcome {
+    let (mpi, mut request) = (&mut enter(), Request::new(work));
+    match function.form {
+        Form::Persistent => request.is_persistent = true,
+        _ => _ = mpi.post(&mut request)?,
+    }
+    if function.form == Form::Blocking {
+        report(mpi.conclude(request), status)
+    } else {
+        give(function, args, mpi.add_request(request))
+    }
+}
+
+pub fn send(function: &'static Function, args: &Args) -> Outcome {
+    begin(function, args, Work::Send(transfer(function, args, 0, 3, 5), Mode::Standard), Word(0))
+}
+
+pub fn buffered_send(function: &'static Function, args: &Args) -> Outcome {
+    begin(function, args, Work::Send(transfer(function, args, 0, 3, 5), Mode::Buffered), Word(0))
+}
+
+pub fn synchronous_send(function: &'static Function, args: &Args) -> Outcome {
+    begin(function, args, Work::Send(transfer(function, args, 0, 3, 5), Mode::Synchronous), Word(0))
+}
+
+pub fn receive(function: &'static Function, args: &Args) -> Outcome {
+    begin(function, args, Work::Receive(transfer(function, args, 0, 3, 5)), args[6])
+}
+
+pub fn sendrecv(function: &'static Function, args: &Args) -> Outcome {
+    let (mpi, outgoing) = (&mut enter(), transfer(function, args, 0, 3, 10));
+    let send = mpi.post_new(Request::new(Work::Send(outgoing, Mode::Standard)))?;
+    exchange(mpi, function, args, send, transfer(function, args, 5, 8, 10))
+}
+
+pub fn sendrecv_replace(function: &'static Function, args: &Args) -> Outcome {
+    let mpi = &mut enter();
+    let send = mpi.post_copy(transfer(function, args, 0, 3, 7))?;
+    exchange(mpi, function, args, send, transfer(function, args, 0, 5, 7))
+}
+
+#[inline(always)]
+fn exchange(mpi: &mut Gate, function: &Function, args: &Args, send: usize, incoming: Transfer) -> Outcome {
+    let mut receive = Request::new(Work::Receive(incoming));
+    mpi.post(&mut receive).inspect_err(|_| mpi.abandon(send))?;
+    if function.form == Form::Blocking {
+        let ((status, error), (_, sending)) = (mpi.conclude(receive), mpi.wait_and_remove(send));
+        return report((status, if error == 0 { sending } else { error }), args[function.last()]);
+    }
+    let mut both = Request::new(Work::Exchange(incoming.comm));
+    (both.phase, both.parts) = (Phase::Waiting, [send, mpi.add_request(receive)].map(|part| Some(part as u32)));
+    give(function, args, mpi.add_request(both))
+}
+
+pub fn probe(function: &'static Function, args: &Args) -> Outcome {
+    let (mpi, peer, tag, comm) = (&mut enter(), args[0].int(), args[1].int(), dialect().handle(Kind::Comm, args[2]));
+    let (last, waits) = (function.last(), function.params[3] != Param::Pointer);
+    let matches = matches!(function.params[last - 1], Param::Out(_));
+    let (mut found, mut status, mut message) = (0, Status::default(), dialect().null(Kind::Message));
+    loop {
+        let real = mpi.real(Kind::Comm, comm);
+        if let Some(letter) = mpi.peek_letter(comm, peer, tag) {
+            (found, status) = (1, letter.status);
+            if matches {
+                let work = Work::Matched(comm, mpi.take_letter(comm, peer, tag).map(Box::new));
+                message = Handle::of(mpi.add_request(Request::new(work)));
+            }
+        } else if !matches {
+            check(real!(mpi, Iprobe, peer, tag, real, &mut found, &mut status))?;
+        } else {
+            let mut matched = Handle(0);
+            check(real!(mpi, Improbe, peer, tag, real, &mut found, &mut matched, &mut status))?;
+            if peer == dialect().null_process {
+                message = dialect().no_process;
+            } else if found != 0 {
+                let mut request = Request::new(Work::Matched(comm, None));
+                (request.real, request.status) = (matched, status);
+                mpi.mail.received += 1;
+                message = Handle::of(mpi.add_request(request));
+            }
+        }
+        if found != 0 || !waits {
+            break;
+        }
+        mpi.breathe();
+    }
+    _ = (!waits).then(|| args[3].write(found));
+    _ = matches.then(|| dialect().write(Kind::Message, args[last - 1], 0, message));
+    status.write(dialect().status_at(args[last], 0).filter(|_| found != 0), None);
+    SUCCESS
+}
+
+pub fn receive_matched(function: &'static Function, args: &Args) -> Outcome {
+    let (mpi, message) = (&mut enter(), function.handle(args, 3).1);
+    let is_message = |index: &usize| matches!(mpi.requests.get(*index), Some(Request { work: Work::Matched(..), .. }));
+    let matched = message.index().filter(is_message).map(|index| mpi.requests.remove(index));
+    let comm = matched.as_ref().and_then(Request::comm).unwrap_or(dialect().world);
+    let (into, subject) = (transfer(function, args, 0, 0, 0), (Kind::Comm, comm));
+    let mut request =
+        Request::new(Work::Other(Box::new(Other { subject, held: Vec::new(), lent: Vec::new(), makes: None })));
+    match matched {
+        Some(Request { work: Work::Matched(_, Some(letter)), .. }) => {
+            let (status, error) = mpi.deliver(&letter, &into);
+            request.finish(status, error);
+        }
+        Some(Request { real: mut matched, .. }) => {
+            let (receive, datatype) =
+                (sized(into.count, [mpi.real.Imrecv, mpi.real.Imrecv_c]), mpi.real(Kind::Type, into.datatype));
+            check(
+                guest::call(receive, &words![into.buffer, into.count, datatype, &mut matched, &mut request.real]).int(),
+            )?;
+            request.phase = Phase::Running;
+        }
+        None if message == dialect().no_process => {
+            request.finish(Status::default().with(Field::Source, dialect().null_process).with(Field::Tag, ANY_TAG), 0)
+        }
+        None => return Err(dialect().errors.request.into()),
+    }
+    dialect().write(Kind::Message, args[3], 0, dialect().null(Kind::Message));
+    match function.form {
+        Form::Blocking => {
+            report(mpi.conclude(request), args[4]).map_err(|fault| Fault { subject: Some(subject), ..fault })
+        }
+        _ => give(function, args, mpi.add_request(request)),
+    }
+}
+
+/// A buffered send makes a copy of its own, so the program's buffer is only remembered.
+pub fn attach_buffer(function: &'static Function, args: &Args) -> Outcome {
+    let (place, owner) = (function.last(), function.subject.map(|_| function.subject(args).1));
+    match enter().mail.buffers.insert(owner, (args[place - 1], function.count(args[place]))) {
+        Some(_) => Err(dialect().errors.buffer.into()),
+        None => SUCCESS,
+    }
+}
+
+pub fn detach_buffer(function: &'static Function, args: &Args) -> Outcome {
+    flush_buffer(function, args)?;
+    let (place, owner) = (function.last(), function.subject.map(|_| function.subject(args).1));
+    let (buffer, size) = enter().mail.buffers.remove(&owner).unwrap_or_default();
+    args[place - 1].write(buffer);
+    function.write_count(args[place], size);
+    SUCCESS
+}
+
+pub fn flush_buffer(_: &'static Function, _: &Args) -> Outcome {
+    enter().flush_abandoned(|request| request.copy.is_some());
+    SUCCESS
+}

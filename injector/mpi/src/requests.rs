@@ -1,0 +1,293 @@
+//! Requests. Each knows enough to be posted again after a restart, or is completed by a drain before it.
+
+use crate::dialect::{Field, Handle, Kind, Status, dialect};
+use crate::gate::{self, Gate};
+use crate::general::General;
+use crate::mail::Letter;
+use crate::real::real;
+use crate::state::Mpi;
+use crate::words::Word;
+
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub buffer: Word,
+    pub count: i64,
+    pub datatype: Handle,
+    pub peer: i32,
+    pub tag: i32,
+    pub comm: Handle,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Standard,
+    Buffered,
+    Synchronous,
+}
+
+pub enum Work {
+    Send(Transfer, Mode),
+    Receive(Transfer),
+    Other(Box<Other>),
+    /// A persistent request of the guest's, as an object, and its communicator.
+    Standing(Handle, Handle),
+    /// A send and a receive on this communicator.
+    Exchange(Handle),
+    General(Box<General>),
+    /// A message on this communicator that a probe has matched. It is the guest's until a drain takes it.
+    Matched(Handle, Option<Box<Letter>>),
+}
+
+/// Something that the library finishes with no more help from any program.
+pub struct Other {
+    pub subject: (Kind, Handle),
+    pub held: Vec<Handle>,
+    /// Arrays that the guest reads until then.
+    #[expect(dead_code, reason = "they are only kept")]
+    pub lent: Vec<Vec<u64>>,
+    /// The communicator that it makes.
+    pub makes: Option<Handle>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    Idle,
+    /// The guest has it.
+    Running,
+    /// It is complete when its parts are, or when the program says so.
+    Waiting,
+    Done,
+}
+
+pub struct Request {
+    pub work: Work,
+    pub phase: Phase,
+    pub real: Handle,
+    pub status: Status,
+    pub error: i32,
+    /// For a receive, its place in the order of posting. For a synchronous send, its place in its stream.
+    pub serial: u64,
+    pub is_persistent: bool,
+    /// Whether it holds the objects that its work names.
+    holds: bool,
+    pub is_cancelled: bool,
+    /// The last one gives the status.
+    pub parts: [Option<u32>; 2],
+    /// What a send reads, if not the program's memory.
+    pub copy: Option<Box<[u8]>>,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn new(work: Work) -> Self {
+        let (phase, real, status) = (Phase::Idle, Handle(0), Status::default());
+        let (is_persistent, holds, is_cancelled, parts, copy) = (false, false, false, [None; 2], None);
+        Self { work, phase, real, status, error: 0, serial: 0, is_persistent, holds, is_cancelled, parts, copy }
+    }
+
+    pub fn persistent(work: Work) -> Self {
+        Self { is_persistent: true, ..Self::new(work) }
+    }
+
+    pub fn standing(&self) -> Option<Handle> {
+        if let Work::Standing(object, _) = self.work { Some(object) } else { None }
+    }
+
+    /// What its errors are raised on.
+    pub fn subject(&self) -> Option<(Kind, Handle)> {
+        match &self.work {
+            Work::Send(Transfer { comm, .. }, _) | Work::Receive(Transfer { comm, .. }) => Some((Kind::Comm, *comm)),
+            Work::Standing(_, comm) | Work::Exchange(comm) | Work::Matched(comm, _) => Some((Kind::Comm, *comm)),
+            Work::Other(other) => Some(other.subject),
+            Work::General(_) => None,
+        }
+    }
+
+    pub fn comm(&self) -> Option<Handle> {
+        self.subject().map(|(_, comm)| comm)
+    }
+
+    pub fn finish(&mut self, status: Status, error: i32) {
+        (self.phase, self.status, self.error) = (Phase::Done, status, error);
+    }
+}
+
+impl Mpi {
+    /// Keeps what a transfer names for as long as it may have to be posted.
+    #[inline(always)]
+    pub fn add_request(&mut self, mut request: Request) -> usize {
+        if let Work::Send(transfer, _) | Work::Receive(transfer) = request.work
+            && (request.phase != Phase::Done || request.is_persistent)
+        {
+            request.holds = true;
+            [transfer.comm, transfer.datatype].into_iter().for_each(|handle| self.hold(handle));
+        }
+        self.requests.insert(request)
+    }
+
+    pub fn add_running(&mut self, work: Work, real: Handle) -> usize {
+        self.requests.insert(Request { phase: Phase::Running, real, ..Request::new(work) })
+    }
+
+    #[inline(always)]
+    fn let_go(&mut self, index: usize) {
+        let request = &mut self.requests[index];
+        match &mut request.work {
+            Work::Send(transfer, _) | Work::Receive(transfer) if request.holds => {
+                let named = [transfer.comm, transfer.datatype];
+                request.holds = false;
+                named.into_iter().for_each(|handle| self.release(handle));
+            }
+            Work::Other(other) => {
+                let (held, made) = (std::mem::take(&mut other.held), other.makes.take());
+                _ = made.and_then(|comm| self.team(comm)).map(|team| team.is_pending = false);
+                held.into_iter().for_each(|handle| self.release(handle));
+            }
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    pub fn remove_request(&mut self, index: usize) {
+        self.let_go(index);
+        _ = self.requests.remove(index).standing().map(|object| self.disown(object));
+    }
+
+    /// The guest has completed a request, and left its status there.
+    #[inline(always)]
+    pub fn completed(&mut self, index: usize, error: i32) {
+        let request = &mut self.requests[index];
+        (request.phase, request.error) = (Phase::Done, error);
+        let (is_persistent, mut was_cancelled) = (request.is_persistent, 0);
+        match request.work {
+            Work::Receive(transfer) => {
+                if std::mem::take(&mut request.is_cancelled) {
+                    real!(self, Test_cancelled, &self.requests[index].status, &mut was_cancelled);
+                }
+                self.mail.received += u64::from(was_cancelled == 0 && transfer.peer != dialect().null_process);
+            }
+            Work::Send(transfer, Mode::Synchronous) => self.mail.matched(&transfer),
+            _ => {}
+        }
+        if !is_persistent {
+            self.let_go(index);
+        }
+    }
+
+    /// Says whether a request is complete, or was never started.
+    #[inline(always)]
+    pub fn poll(&mut self, index: usize) -> bool {
+        let test = self.real.Test;
+        let (request, mut is_complete) = (&mut self.requests[index], 0);
+        match request.phase {
+            Phase::Idle | Phase::Done => true,
+            Phase::Waiting => self.poll_parts(index),
+            Phase::Running => {
+                let args = crate::words::words![&mut request.real, &mut is_complete, &mut request.status];
+                let error = crate::guest::call(test, &args).int();
+                (is_complete != 0 || error != 0) && (self.completed(index, error), true).1
+            }
+        }
+    }
+
+    fn poll_parts(&mut self, index: usize) -> bool {
+        let parts = self.requests[index].parts;
+        let mut present = parts.into_iter().flatten().map(|part| part as usize);
+        if parts == [None; 2] {
+            self.poke();
+            return false;
+        }
+        if !present.clone().all(|part| self.poll(part)) {
+            return false;
+        }
+        let error = present.clone().map(|part| self.requests[part].error).find(|error| *error != 0).unwrap_or(0);
+        let status = present.clone().next_back().map(|last| self.requests[last].status).unwrap_or_default();
+        present.by_ref().for_each(|part| self.remove_request(part));
+        self.requests[index].parts = [None; 2];
+        self.requests[index].finish(status, error);
+        if !self.requests[index].is_persistent {
+            self.let_go(index);
+        }
+        true
+    }
+
+    /// Like [`poll`](Self::poll) for each, but the library works only once.
+    pub fn poll_many(&mut self, indices: impl Iterator<Item = usize> + Clone) {
+        let mut running = Vec::new();
+        for index in indices {
+            match self.requests.get(index).map(|request| request.phase) {
+                Some(Phase::Running) => running.push(index),
+                Some(Phase::Waiting) => _ = self.poll(index),
+                _ => {}
+            }
+        }
+        running.retain(|index| self.requests.get(*index).is_some_and(|request| request.phase == Phase::Running));
+        if running.len() <= 1 {
+            return running.into_iter().for_each(|index| _ = self.poll(index));
+        }
+        let mut reals = dialect().array(Kind::Request, running.iter().map(|index| self.requests[*index].real));
+        let (mut count, mut places) = (0i32, Vec::<i32>::with_capacity(running.len()));
+        let mut statuses = Vec::<Status>::with_capacity(running.len());
+        let (places, statuses) = (Word::from(places.spare_capacity_mut()), Word::from(statuses.spare_capacity_mut()));
+        let code = real!(self, Testsome, running.len(), &mut reals[..], &mut count, places, statuses);
+        for nth in 0..count.max(0) as usize {
+            let index = running[places.plus(4 * nth).read::<i32>() as usize];
+            let status = dialect().status_at(statuses, nth).map(Status::read).unwrap_or_default();
+            self.requests[index].status = status;
+            self.completed(index, if code == 0 { 0 } else { status.get(Field::Error) });
+        }
+    }
+
+    /// The request is removed when it is complete.
+    pub fn abandon(&mut self, index: usize) {
+        self.abandoned.push_back(index);
+        // Looking at two for each that is added keeps the queue no longer than it need be.
+        for _ in 0..2 {
+            let Some(oldest) = self.abandoned.pop_front() else { break };
+            if self.poll(oldest) { self.remove_request(oldest) } else { self.abandoned.push_back(oldest) }
+        }
+    }
+}
+
+impl Gate {
+    #[inline(always)]
+    pub fn wait(&mut self, index: usize) {
+        while !self.poll(index) {
+            self.breathe();
+        }
+    }
+
+    /// Waits for a transfer that has just been posted. It needs a place among the requests only if this thread has to
+    /// let go of the gate.
+    #[inline(always)]
+    pub fn conclude(&mut self, mut request: Request) -> (Status, i32) {
+        let mut is_complete = 0;
+        while request.phase == Phase::Running && !matches!(request.work, Work::Send(_, Mode::Synchronous)) {
+            let error = real!(self, Test, &mut request.real, &mut is_complete, &mut request.status);
+            if is_complete != 0 || error != 0 {
+                let is_receipt = matches!(request.work, Work::Receive(from) if from.peer != dialect().null_process);
+                self.mail.received += u64::from(is_receipt);
+                return (request.status, error);
+            }
+            if gate::is_wanted() {
+                break;
+            }
+        }
+        let index = self.add_request(request);
+        self.wait_and_remove(index)
+    }
+
+    pub fn wait_and_remove(&mut self, index: usize) -> (Status, i32) {
+        self.wait(index);
+        let result = (self.requests[index].status, self.requests[index].error);
+        self.remove_request(index);
+        result
+    }
+
+    /// Waits for those of the abandoned requests that are `wanted`.
+    pub fn flush_abandoned(&mut self, wanted: impl Fn(&Request) -> bool) {
+        while let Some(place) = self.abandoned.iter().position(|index| wanted(&self.requests[*index])) {
+            _ = self.abandoned.remove(place).map(|index| self.wait_and_remove(index));
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! One-sided communication. A window's memory is always the program's, so that it is saved. A checkpoint falls between
+//! epochs, except that shared locks are taken again after a restart.
+
+use crate::calls;
+use crate::dialect::{Handle, Kind, dialect};
+use crate::errors::{Fault, Outcome, SUCCESS, check};
+use crate::gate::{Gate, enter};
+use crate::objects::{Recipe, digest};
+use crate::real::real;
+use crate::state::Mpi;
+use crate::table::Function;
+use crate::words::{Args, Word, words};
+use memmap2::{MmapMut, MmapRaw};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Flavor {
+    #[default]
+    Created = 1,
+    Allocated,
+    Dynamic,
+    Shared,
+}
+
+#[derive(Default)]
+pub struct Window {
+    pub comm: Handle,
+    pub flavor: Flavor,
+    own: Segment,
+    attached: Vec<(Word, Word)>,
+    memory: Option<MmapRaw>,
+    shared: Option<Shared>,
+    /// Epochs of `MPI_Win_post` and `MPI_Win_start`.
+    active: u32,
+    locks: Vec<Lock>,
+    /// Whether the last fence has left an epoch open.
+    is_fenced: bool,
+    /// Whether an access may be incomplete.
+    is_dirty: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Segment {
+    base: Word,
+    size: i64,
+    unit: i64,
+}
+
+/// The memory is a file with a name, so that a restart gives it to all the ranks of a node as one.
+struct Shared {
+    path: PathBuf,
+    segments: Vec<Segment>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        _ = std::fs::remove_file(&self.path);
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Lock {
+    /// Nothing for all ranks.
+    rank: Option<i32>,
+    kind: i32,
+    assertions: i32,
+}
+
+impl Window {
+    pub fn has_open_epoch(&self) -> bool {
+        let is_exclusive = |lock: &Lock| lock.kind == dialect().exclusive_lock;
+        self.active > 0 || self.locks.iter().any(is_exclusive) || self.is_dirty && self.locks.is_empty()
+    }
+
+    pub fn needs_flush(&self) -> bool {
+        self.is_dirty
+    }
+
+    pub fn forget_name(&mut self) {
+        self.shared = None;
+    }
+}
+
+/// What tells this node from another, even one of the same name.
+fn node() -> u64 {
+    let shared_memory = std::fs::metadata("/dev/shm").map(|found| std::os::unix::fs::MetadataExt::dev(&found)).ok();
+    digest((std::fs::read("/proc/sys/kernel/random/boot_id").ok(), shared_memory))
+}
+
+impl Mpi {
+    pub fn window(&mut self, handle: Handle) -> Option<&mut Window> {
+        if let Recipe::Window(window) = &mut self.object(handle)?.recipe { Some(window) } else { None }
+    }
+
+    fn add_window(&mut self, real: Handle, window: Window, result: Word) -> Outcome {
+        let comm = window.comm;
+        self.hold(comm);
+        dialect().write(Kind::Win, result, 0, self.add_team(Kind::Win, real, Recipe::Window(Box::new(window)), comm));
+        SUCCESS
+    }
+
+    /// Completes the accesses under shared locks.
+    pub fn flush_window(&mut self, handle: Handle) {
+        let real = self.real(Kind::Win, handle);
+        let Some(window) = self.window(handle).filter(|window| window.is_dirty) else { return };
+        window.is_dirty = false;
+        for lock in window.locks.clone() {
+            _ = lock.rank.map_or_else(|| real!(self, Win_flush_all, real), |rank| real!(self, Win_flush, rank, real));
+        }
+    }
+
+    pub fn remake_window(&mut self, window: &Window) -> Result<Handle, String> {
+        let (comm, info, mut real) = (self.real(Kind::Comm, window.comm), self.real_null(Kind::Info), Handle(0));
+        if let Some(shared) = &window.shared {
+            let (own, mut nodes, byte) =
+                (node(), vec![0u64; shared.segments.len()], self.real(Kind::Type, dialect().byte));
+            real!(self, Allgather, &own, 8, byte, &mut nodes[..], 8, byte, comm);
+            if nodes.iter().any(|other| *other != own) {
+                return Err("ranks that share memory by MPI_Win_allocate_shared are now on different nodes; place them together as before".into());
+            }
+        }
+        let Segment { base, size, unit } = window.own;
+        let code = match window.flavor {
+            Flavor::Dynamic => real!(self, Win_create_dynamic, info, comm, &mut real),
+            _ => real!(self, Win_create, base, size, unit, info, comm, &mut real),
+        };
+        self.must("making a window", code)?;
+        window.attached.iter().for_each(|(base, size)| _ = real!(self, Win_attach, real, *base, *size));
+        real!(self, Barrier, comm);
+        if window.is_fenced {
+            real!(self, Win_fence, 0, real);
+        }
+        for Lock { rank, kind, assertions } in window.locks.iter().copied() {
+            let all = || real!(self, Win_lock_all, assertions, real);
+            _ = rank.map_or_else(all, |rank| real!(self, Win_lock, kind, rank, assertions, real));
+        }
+        Ok(real)
+    }
+}
+
+pub fn create_window(function: &'static Function, args: &Args) -> Outcome {
+    let (mpi, place) = (&mut enter(), function.last());
+    mpi.call_together(function, args, true)?;
+    let mut window = Window { comm: function.subject(args).1, ..Window::default() };
+    match place {
+        2 => window.flavor = Flavor::Dynamic,
+        _ => window.own = Segment { base: args[0], size: args[1].wide(), unit: function.count(args[2]) },
+    }
+    mpi.add_window(function.handle(args, place).1, window, args[place])
+}
+
+/// `furnish` gives the window its memory, and may make collective calls for that.
+fn allocate(
+    function: &'static Function,
+    args: &Args,
+    flavor: Flavor,
+    furnish: impl Fn(&mut Gate, &mut Window) -> Result<(), Fault>,
+) -> Outcome {
+    let (mpi, comm) = (&mut enter(), function.subject(args).1);
+    let own = Segment { base: Word(0), size: args[0].wide(), unit: function.count(args[1]) };
+    let (mut window, mut real) = (Window { comm, flavor, own, ..Window::default() }, Handle(0));
+    mpi.together(comm, false, |mpi| {
+        Some(furnish(mpi, &mut window).and_then(|()| {
+            let (info, comm) = (mpi.real(Kind::Info, function.handle(args, 2).1), mpi.real(Kind::Comm, comm));
+            let args = words![window.own.base, own.size, own.unit, info, comm, &mut real];
+            check(mpi.outside(mpi.real.Win_create, &args, Some(&function.name)).unwrap_or_default())
+        }))
+    })?;
+    args[4].write(window.own.base);
+    mpi.add_window(real, window, args[5])
+}
+
+fn no_memory(_: std::io::Error) -> Fault {
+    dialect().errors.no_memory.into()
+}
+
+pub fn allocate_window(function: &'static Function, args: &Args) -> Outcome {
+    allocate(function, args, Flavor::Allocated, |_, window| {
+        let memory = MmapRaw::from(MmapMut::map_anon(window.own.size.max(1) as usize).map_err(no_memory)?);
+        (window.own.base, window.memory) = (Word(memory.as_mut_ptr() as usize), Some(memory));
+        Ok(())
+    })
+}
+
+pub fn allocate_shared(function: &'static Function, args: &Args) -> Outcome {
+    allocate(function, args, Flavor::Shared, |mpi, window| {
+        let (count, rank) = mpi.shape(window.comm).map_or((1, 0), |shape| (shape.local.len(), shape.rank as usize));
+        let name = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::time::SystemTime::now());
+        let (own, mut all) = ([window.own.size.max(0), window.own.unit, name as i64], vec![[0i64; 3]; count]);
+        let (byte, comm, bytes) =
+            (mpi.real(Kind::Type, dialect().byte), mpi.real(Kind::Comm, window.comm), size_of_val(&own));
+        let args = words![&own, bytes, byte, &mut all[..], bytes, byte, comm];
+        check(mpi.outside(mpi.real.Allgather, &args, Some(&function.name)).unwrap_or_default())?;
+        let path = PathBuf::from(format!("/dev/shm/ckpt-window-{:016x}", all[0][2]));
+        let file = std::fs::File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .custom_flags(libc::O_NOFOLLOW)
+            .open(&path);
+        let length = all.iter().map(|[size, ..]| *size as u64).sum::<u64>().max(1);
+        let memory =
+            file.and_then(|file| file.set_len(length).and_then(|()| MmapRaw::map_raw(&file))).map_err(no_memory)?;
+        let segments = all.iter().scan(Word(memory.as_mut_ptr() as usize), |next, [size, unit, _]| {
+            Some(Segment { base: std::mem::replace(next, next.plus(*size as usize)), size: *size, unit: *unit })
+        });
+        let segments: Vec<Segment> = segments.collect();
+        (window.own.base, window.memory, window.shared) =
+            (segments[rank].base, Some(memory), Some(Shared { path, segments }));
+        Ok(())
+    })
+}
+
+pub fn shared_query(function: &'static Function, args: &Args) -> Outcome {
+    let (mpi, rank) = (&mut enter(), args[1].int());
+    let segment = mpi.window(function.subject(args).1).and_then(|window| {
+        let segments = &window.shared.as_ref()?.segments;
+        let first = || segments.iter().find(|segment| segment.size > 0).or(segments.first());
+        if rank == dialect().null_process { first() } else { segments.get(rank as usize) }.copied()
+    });
+    let Some(Segment { base, size, unit }) = segment else { return calls::call_local(mpi, function, args) };
+    args[2].write(size);
+    function.write_count(args[3], unit);
+    args[4].write(base);
+    SUCCESS
+}
+
+/// Makes a call that may block, and notes its effect.
+#[inline(always)]
+fn changing(function: &'static Function, args: &Args, change: impl FnOnce(&mut Window)) -> Outcome {
+    let mpi = &mut enter();
+    mpi.call_blocking(function, args).inspect(|_| _ = mpi.window(function.subject(args).1).map(change))
+}
+
+pub fn attach(function: &'static Function, args: &Args) -> Outcome {
+    changing(function, args, |window| window.attached.push((args[1], args[2])))
+}
+
+pub fn detach(function: &'static Function, args: &Args) -> Outcome {
+    changing(function, args, |window| window.attached.retain(|(base, _)| *base != args[1]))
+}
+
+pub fn fence(function: &'static Function, args: &Args) -> Outcome {
+    let mpi = &mut enter();
+    mpi.call_together(function, args, true)?;
+    let is_fenced = args[0].int() & dialect().no_succeed == 0;
+    _ = mpi.window(function.subject(args).1).map(|window| (window.is_dirty, window.is_fenced) = (false, is_fenced));
+    SUCCESS
+}
+
+pub fn open_epoch(function: &'static Function, args: &Args) -> Outcome {
+    changing(function, args, |window| window.active += 1)
+}
+
+pub fn close_epoch(function: &'static Function, args: &Args) -> Outcome {
+    changing(function, args, |window| {
+        if function.params.len() == 1 || args[1].read::<i32>() != 0 {
+            window.active = window.active.saturating_sub(1);
+            window.is_dirty &= window.active > 0 || !window.locks.is_empty();
+        }
+    })
+}
+
+pub fn lock(function: &'static Function, args: &Args) -> Outcome {
+    let lock = match function.params.len() {
+        2 => Lock { rank: None, kind: 0, assertions: args[0].int() },
+        _ => Lock { rank: Some(args[1].int()), kind: args[0].int(), assertions: args[2].int() },
+    };
+    changing(function, args, |window| window.locks.push(lock))
+}
+
+pub fn unlock(function: &'static Function, args: &Args) -> Outcome {
+    let rank = (function.params.len() == 2).then(|| args[0].int());
+    changing(function, args, |window| {
+        _ = window.locks.iter().rposition(|lock| lock.rank == rank).map(|place| window.locks.swap_remove(place));
+        window.is_dirty &= !window.locks.is_empty();
+    })
+}
+
+/// A program may spin on memory that it expects others to reach directly, and here they may need its help.
+pub fn sync(function: &'static Function, args: &Args) -> Outcome {
+    let mpi = &mut enter();
+    mpi.poke();
+    calls::call_local(mpi, function, args)
+}
+
+pub fn access(function: &'static Function, args: &Args) -> Outcome {
+    changing(function, args, |window| window.is_dirty = true)
+}

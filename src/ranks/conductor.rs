@@ -1,0 +1,260 @@
+//! Takes all of a job's ranks through one checkpoint, or one restart, together with its first supervisor.
+
+use super::protocol::{Order, Plan, Report};
+use super::steps::{Board, Steps};
+use super::streams;
+use crate::job::{SavedStep, StepId, Totals};
+use anyhow::{Result, bail, ensure};
+use ckpt_core::capture::{Company, lock};
+use ckpt_core::types::Busy;
+use ckpt_core::witness::Witness;
+use ckpt_mpi_coord::{Instruction, Next, Settler, Tally};
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+/// How long a checkpoint waits for ranks to start, or to come to a state that can be saved.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// How long ranks are kept from going on in one try. They then run freely, for longer each time.
+const TRY: Duration = Duration::from_secs(1);
+const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
+/// How long the ranks may take to answer, and a drain to end.
+const ANSWER: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(50);
+
+static WAVE: AtomicU64 = AtomicU64::new(0);
+
+pub struct Conductor<'a> {
+    steps: &'a Steps,
+    /// Fails when there is no point in waiting any longer.
+    check: &'a (dyn Fn() -> Result<()> + Sync),
+    /// Tells the user what is being waited for.
+    say: &'a (dyn Fn(&str) + Sync),
+    began: Instant,
+    job_began: SystemTime,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The steps that take part.
+    ids: Vec<StepId>,
+    wave: u64,
+    segment: u64,
+    has_begun_segment: bool,
+    saved: Vec<SavedStep>,
+    has_said: bool,
+}
+
+impl<'a> Conductor<'a> {
+    pub fn new(
+        steps: &'a Steps,
+        job_began: SystemTime,
+        check: &'a (dyn Fn() -> Result<()> + Sync),
+        say: &'a (dyn Fn(&str) + Sync),
+    ) -> Self {
+        Self { steps, check, say, began: Instant::now(), job_began, state: Mutex::default() }
+    }
+
+    pub fn order(&self, order: Order) {
+        let wave = WAVE.fetch_add(1, Relaxed) + 1;
+        lock(&self.state).wave = wave;
+        self.steps.hub.order(wave, order);
+    }
+
+    /// Waits until `look` gives something, or nothing after `patience`.
+    fn watch<T>(&self, patience: Duration, mut look: impl FnMut(&mut Board) -> Option<T>) -> Result<Option<T>> {
+        let began = Instant::now();
+        loop {
+            let mut board = self.steps.board();
+            if let Some(failure) = &board.failure {
+                return Err(failure.clone().into_error());
+            }
+            match look(&mut board) {
+                None if began.elapsed() < patience => {
+                    drop(self.steps.board.1.wait_timeout(board, POLL).unwrap_or_else(PoisonError::into_inner))
+                }
+                found => return Ok(found),
+            }
+            (self.check)()?;
+        }
+    }
+
+    /// The answer to the last order, from every rank that has not ended.
+    fn answer_within(&self, patience: Duration) -> Result<Option<Report>> {
+        let (wave, ids) = {
+            let state = lock(&self.state);
+            (state.wave, state.ids.clone())
+        };
+        let answered = self.watch(patience, |board| {
+            let (_, report) = board.report.take_if(|(answered, _)| *answered == wave)?;
+            let steps = ids.iter().filter_map(|id| board.steps.get(id));
+            Some((report, steps.map(|step| step.ranks.unwrap_or(0) - step.ended.len() as u32).sum::<u32>()))
+        })?;
+        let Some((mut report, expected)) = answered else { return Ok(None) };
+        report.failure.take().map_or(Ok(()), |failure| Err(failure.into_error()))?;
+        ensure!(report.ranks >= expected, Busy(format!("{} of its ranks have gone", expected - report.ranks)));
+        Ok(Some(report))
+    }
+
+    fn answer(&self) -> Result<Report> {
+        Ok(self.answer_within(Duration::MAX)?.unwrap_or_default())
+    }
+
+    pub fn ask(&self, order: Order) -> Result<Report> {
+        self.order(order);
+        self.answer()
+    }
+
+    /// Fails once the checkpoint has waited for too long.
+    fn wait_for(&self, awaited: &str) -> Result<()> {
+        ensure!(self.began.elapsed() < PATIENCE, "after {} s, {awaited}", PATIENCE.as_secs());
+        if self.began.elapsed() >= TRY && !std::mem::replace(&mut lock(&self.state).has_said, true) {
+            (self.say)(&format!("the checkpoint is waiting: {awaited}"));
+        }
+        Ok(())
+    }
+
+    /// Begins a checkpoint. If anything fails from here on, it must be [`abandon`](Self::abandon)ed.
+    pub fn prepare(&self, plan: Plan) -> Result<()> {
+        let ready = |board: &mut Board| {
+            board.steps.values().all(|step| step.awaited().is_none()).then(|| board.steps.keys().copied().collect())
+        };
+        let ids = loop {
+            match self.watch(TRY, ready)? {
+                Some(ids) => break ids,
+                None => {
+                    let awaited = self.steps.board().steps.values().find_map(|step| step.awaited());
+                    awaited.map_or(Ok(()), |awaited| self.wait_for(&awaited))?
+                }
+            }
+        };
+        let state = &mut *lock(&self.state);
+        *state = State {
+            ids,
+            segment: plan.segment,
+            has_said: state.has_said,
+            wave: WAVE.fetch_add(1, Relaxed) + 1,
+            ..State::default()
+        };
+        self.steps.hub.order(state.wave, Order::Prepare(plan));
+        Ok(())
+    }
+
+    fn instruct(&self, instruction: Instruction) -> Result<Tally> {
+        self.order(Order::Settle(instruction));
+        let silence = || Tally { obstacle: Some("a rank does not answer".into()), ..Tally::default() };
+        let tally = self.answer_within(ANSWER)?.map_or_else(silence, |report| report.tally);
+        let (board, state) = (self.steps.board(), lock(&self.state));
+        let is_steady = board.steps.keys().eq(&state.ids) && board.steps.values().all(|step| step.awaited().is_none());
+        ensure!(is_steady, Busy("launchers keep starting and ending".into()));
+        Ok(tally)
+    }
+
+    /// Gives what it was waiting for if it has given up.
+    fn try_to_settle(&self) -> Result<Option<String>> {
+        let (mut settler, began, mut tally) = (Settler::default(), Instant::now(), self.instruct(Instruction::Hold)?);
+        loop {
+            tally = match settler.next(&tally) {
+                Next::Refuse(refusal) => bail!(refusal),
+                Next::Settled => return self.instruct(Instruction::Still).map(|tally| tally.obstacle),
+                Next::Drain { .. } if began.elapsed() < ANSWER => self.instruct(Instruction::Drain)?,
+                Next::Drain { .. } => return self.instruct(Instruction::Still).map(|_| tally.awaited()),
+                Next::Run(..) if began.elapsed() > TRY => return Ok(tally.awaited()),
+                Next::Run(instruction, slice) => {
+                    self.order(Order::Settle(instruction));
+                    std::thread::sleep(slice);
+                    self.instruct(Instruction::Hold)?
+                }
+            }
+        }
+    }
+
+    /// Waits until the ranks have stored their parts.
+    pub fn stored(&self) -> Result<(Totals, Vec<SavedStep>, BTreeSet<String>)> {
+        let report = self.answer()?;
+        Ok((report.totals, std::mem::take(&mut lock(&self.state).saved), report.notes))
+    }
+
+    pub fn abandon(&self, witness: &Mutex<Witness>) {
+        let begun = Some(lock(&self.state)).filter(|state| state.has_begun_segment).map(|state| state.segment);
+        _ = begun.map(|segment| lock(witness).begin(segment));
+        self.order(Order::Abandon(begun));
+    }
+
+    /// Waits until the ranks of the resumed steps have loaded their parts. Gives the inputs that have changed.
+    pub fn loaded(&self) -> Result<Vec<std::path::PathBuf>> {
+        let resumed = |board: &mut Board| {
+            let mut steps = board.steps.iter().filter(|(_, step)| step.resume.is_some());
+            let ids = steps.clone().map(|(id, _)| *id).collect();
+            steps.all(|(_, step)| Some(step.joined) == step.ranks).then(|| (ids, std::mem::take(&mut board.changed)))
+        };
+        let (ids, mut changed) = self.watch(Duration::MAX, resumed)?.unwrap_or_default();
+        lock(&self.state).ids = ids;
+        changed.sort();
+        changed.dedup();
+        Ok(changed)
+    }
+}
+
+impl Company for Conductor<'_> {
+    fn sharers(&self) -> usize {
+        self.steps.hub.sharers()
+    }
+
+    fn prepared(&self) -> Result<()> {
+        self.answer()?;
+        let mut pause = PAUSES[0];
+        while let Some(awaited) = self.try_to_settle()? {
+            self.order(Order::Settle(Instruction::Resume));
+            self.wait_for(&awaited)?;
+            self.watch(pause, |_| None::<()>)?;
+            pause = (2 * pause).min(PAUSES[1]);
+        }
+        self.order(Order::Freeze);
+        Ok(())
+    }
+
+    fn frozen(&self, witness: &Mutex<Witness>) -> Result<()> {
+        let mut doubtful = self.answer()?.paths;
+        let board = self.steps.board();
+        let saved: Vec<SavedStep> = board.steps.iter().map(|(id, step)| step.saved(*id)).collect();
+        let launchers: Vec<_> = board
+            .steps
+            .values()
+            .filter_map(|step| Some((step.processes?, step.is_far || step.name == "srun")))
+            .collect();
+        ensure!(board.steps.values().all(|step| step.awaited().is_none()), Busy("its ranks are ending".into()));
+        drop(board);
+        self.steps.inherit(witness);
+        let mut written = BTreeSet::new();
+        if !saved.is_empty() {
+            streams::await_launchers(&launchers)?;
+            doubtful.extend(lock(witness).doubtful_inputs(self.job_began));
+        }
+        if !doubtful.is_empty() {
+            written = self.ask(Order::Claim(doubtful.clone()))?.paths;
+            let mut witness = lock(witness);
+            written.extend(doubtful.into_iter().filter(|path| witness.has_written(path)));
+            written.iter().for_each(|path| witness.written_elsewhere(path));
+        }
+        let mut state = lock(&self.state);
+        (state.saved, state.has_begun_segment) = (saved, true);
+        let segment = state.segment;
+        drop(state);
+        self.steps.board().segment = Some(segment);
+        self.order(Order::Copy(written));
+        Ok(())
+    }
+
+    fn copied(&self, then: ckpt_core::capture::Then) -> Result<()> {
+        self.answer()?;
+        if then == ckpt_core::capture::Then::RunOn {
+            self.order(Order::Settle(Instruction::Resume));
+        }
+        self.order(Order::Store);
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! A launcher that stands outside starts ckpt once for each rank. That of rank 0 becomes the job's first supervisor, with
+//! a stand-in for its job; the others wait for its ticket.
+
+use super::protocol::Ticket;
+use super::tree::Way;
+use super::{environment, rank, steps};
+use crate::job::JobDir;
+use crate::job::owner::Owner;
+use anyhow::{Result, bail};
+use ckpt_storage::Trust;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// How long rank 0 may take to claim the directory, and to write the ticket after it has been seen there.
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLLS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(500)];
+
+/// This process's rank, if it is one of several.
+pub fn rank() -> Option<u32> {
+    environment::mpi_place().filter(|(_, ranks)| *ranks > 1).map(|(rank, _)| rank)
+}
+
+/// In rank 0: keeps the launcher's descriptors from the job, and gives those that its rank needs.
+pub fn take_channels() -> Result<Vec<OwnedFd>> {
+    let channels = environment::channels().into_iter().map(|(_, fd)| fd);
+    rank::keep_only(&[])?;
+    // SAFETY: the launcher has given them to this process, and nothing else here uses them.
+    Ok(channels
+        .filter_map(|fd| unsafe { ckpt_core::sys::adopt(fd) }.ok())
+        .filter(|fd| fcntl(fd, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).is_ok())
+        .collect())
+}
+
+/// In the other ranks. With `skips_finished`, rank 0 may find that there is nothing to do.
+pub fn follow(name: Option<&Path>, trust: Trust, command: &[OsString], skips_finished: bool) -> Result<u8> {
+    let (mut alive_at, mut pause, mut has_seen_owner) = (Instant::now(), POLLS[0], false);
+    loop {
+        if let Ok(dir) = JobDir::open(name, trust) {
+            // A ticket that an earlier attempt has left leads nowhere.
+            let joined = Ticket::read(&dir.steps().join(steps::OUTSIDE), trust)
+                .and_then(|ticket| Ok((rank::find_way(&ticket)?, ticket)));
+            if let Ok((way, ticket)) = joined {
+                return rank::supervise(ticket, Ok::<Way, _>(way), command.first().map(|file| (file, command)));
+            }
+            if skips_finished && dir.record().is_ok_and(|record| record.is_some_and(|record| record.has_finished())) {
+                return Ok(0);
+            }
+            match Owner::of(&dir).is_some_and(|owner| owner.lives()) {
+                true => (alive_at, has_seen_owner) = (Instant::now(), true),
+                // It has said why.
+                false if has_seen_owner => return Ok(crate::REFUSED),
+                false => {}
+            }
+        }
+        if alive_at.elapsed() > PATIENCE {
+            bail!(
+                "rank 0 has not started the job in this directory; all ranks need the same --dir, and independent tasks need `srun --mpi=none`"
+            );
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 5 / 4).min(POLLS[1]);
+    }
+}

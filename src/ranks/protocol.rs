@@ -1,0 +1,237 @@
+//! What the supervisors of one job tell each other. They all belong to one attempt, and so to one version of ckpt.
+
+use crate::job::{StepId, Totals};
+use ckpt_core::arch::cpu::Level;
+use ckpt_core::types::BytePath;
+use ckpt_core::witness::Legacy;
+use ckpt_mpi_coord::{Instruction, Merge, Tally};
+use minicbor::{Decode, Encode};
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+/// How many notes of a restart are shown.
+const NOTES: usize = 8;
+
+/// All that a rank needs to find its job. It lies in a file that only the user can read.
+#[derive(Clone, Encode, Decode)]
+pub struct Ticket {
+    #[n(0)]
+    pub step: StepId,
+    #[n(1)]
+    pub secret: [u8; 32],
+    /// Where the first supervisor runs, and the addresses and port at which it listens.
+    #[n(2)]
+    pub node: String,
+    #[n(3)]
+    pub addresses: Vec<String>,
+    #[n(4)]
+    pub port: u16,
+    #[n(5)]
+    pub job: Facts,
+    /// The segment of the journal, once there is a checkpoint to go back to.
+    #[n(6)]
+    pub segment: Option<u64>,
+    #[n(7)]
+    pub resume: Option<Resumption>,
+    /// The entry of `LD_PRELOAD` that has brought the rank here.
+    #[n(8)]
+    pub trap: BytePath,
+}
+
+pub type Moves = Vec<(BytePath, BytePath)>;
+
+#[derive(Clone, Encode, Decode)]
+pub struct Facts {
+    #[n(0)]
+    pub dir: BytePath,
+    #[n(1)]
+    pub trusts_anyone: bool,
+    #[n(2)]
+    pub home: BytePath,
+    #[n(3)]
+    pub cpu_level: Option<Level>,
+    /// What has moved since the job began, and when that was.
+    #[n(4)]
+    pub moves: Moves,
+    #[n(5)]
+    pub began: SystemTime,
+    #[n(6)]
+    pub attempt: u32,
+}
+
+#[derive(Clone, Encode, Decode)]
+pub struct Resumption {
+    /// The segment that the checkpoint began, by which each rank knows its part.
+    #[n(0)]
+    pub segment: u64,
+    #[n(1)]
+    pub ranks: u32,
+    /// The ranks that had ended by then, and their exit statuses.
+    #[n(2)]
+    pub ended: Vec<(u32, u8)>,
+    /// What has moved since then.
+    #[n(3)]
+    pub moves: Moves,
+    #[n(4)]
+    pub died: Option<SystemTime>,
+}
+
+#[derive(Clone, Copy, Encode, Decode)]
+pub struct Plan {
+    #[n(0)]
+    pub segment: u64,
+    #[n(1)]
+    pub stops: bool,
+    #[n(2)]
+    pub answers_sigterm: bool,
+    /// Each node's leader sets this.
+    #[n(3)]
+    pub sharers: usize,
+}
+
+/// In the order in which a checkpoint gives them, and then a restart.
+#[derive(Clone, Encode, Decode)]
+pub enum Order {
+    #[n(0)]
+    Prepare(#[n(0)] Plan),
+    /// For the MPI libraries.
+    #[n(1)]
+    Settle(#[n(0)] Instruction),
+    /// The report has the inputs that another rank may have written.
+    #[n(2)]
+    Freeze,
+    /// The report has those of these that have been written.
+    #[n(3)]
+    Claim(#[n(0)] BTreeSet<BytePath>),
+    /// These are no inputs.
+    #[n(4)]
+    Copy(#[n(0)] BTreeSet<BytePath>),
+    #[n(5)]
+    Store,
+    #[n(6)]
+    Stop,
+    /// The checkpoint is off. If some have begun its segment, all do.
+    #[n(7)]
+    Abandon(#[n(0)] Option<u64>),
+    /// Only the parts that began these segments are needed.
+    #[n(8)]
+    Keep(#[n(0)] Vec<u64>),
+    #[n(9)]
+    RollBack,
+    #[n(10)]
+    Rebuild,
+    #[n(11)]
+    Go,
+}
+
+impl Order {
+    pub fn is_answered(&self) -> bool {
+        match self {
+            Self::Settle(instruction) => instruction.is_answered(),
+            Self::Abandon(_) | Self::Keep(_) | Self::Go => false,
+            _ => true,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Failure {
+    #[n(0)]
+    pub text: String,
+    /// Whether it should pass.
+    #[n(1)]
+    pub is_busy: bool,
+    /// Whether the checkpoint is at fault.
+    #[n(2)]
+    pub is_damage: bool,
+}
+
+impl Failure {
+    pub fn of(rank: u32, error: &anyhow::Error) -> Self {
+        let (is_busy, is_damage) = (error.is::<ckpt_core::types::Busy>(), ckpt_restart::is_damage(error));
+        Self { text: format!("rank {rank}: {error:#}"), is_busy, is_damage }
+    }
+
+    pub fn plain(text: String) -> Self {
+        Self { text, is_busy: false, is_damage: false }
+    }
+
+    pub fn into_error(self) -> anyhow::Error {
+        match self {
+            Self { is_busy: true, text, .. } => ckpt_core::types::Busy(text).into(),
+            Self { is_damage: true, text, .. } => ckpt_restart::Damaged(text).into(),
+            Self { text, .. } => anyhow::anyhow!(text),
+        }
+    }
+}
+
+#[derive(Default, Encode, Decode)]
+pub struct Report {
+    /// How many it speaks for.
+    #[n(0)]
+    pub ranks: u32,
+    #[n(1)]
+    pub tally: Tally,
+    #[n(2)]
+    pub failure: Option<Failure>,
+    #[n(3)]
+    pub paths: BTreeSet<BytePath>,
+    #[n(4)]
+    pub totals: Totals,
+    #[n(5)]
+    pub notes: BTreeSet<String>,
+}
+
+impl Merge for Report {
+    fn merge(&mut self, other: Self) {
+        self.ranks += other.ranks;
+        self.tally.merge(other.tally);
+        self.failure = [self.failure.take(), other.failure].into_iter().flatten().min_by_key(|failure| failure.is_busy);
+        self.paths.extend(other.paths);
+        self.totals.add(other.totals);
+        self.notes.extend(other.notes.into_iter().take(NOTES.saturating_sub(self.notes.len())));
+    }
+}
+
+/// What a rank says unasked, a few times in its life.
+#[derive(Encode, Decode)]
+pub enum News {
+    /// There are `ranks`. One that is restored has loaded its part, and found these inputs changed.
+    #[n(0)]
+    Joined {
+        #[n(0)]
+        ranks: u32,
+        #[n(1)]
+        changed: Vec<BytePath>,
+        #[n(2)]
+        is_far: bool,
+    },
+    #[n(1)]
+    Running(#[n(0)] Place),
+    #[n(2)]
+    Ended(#[n(0)] u32, #[n(1)] u8, #[n(2)] Legacy),
+    /// The job cannot go on.
+    #[n(3)]
+    Failed(#[n(0)] Failure),
+    /// No checkpoint can be restarted any more.
+    #[n(4)]
+    Unprotected(#[n(0)] String),
+}
+
+#[derive(Clone, Encode, Decode, serde::Serialize, serde::Deserialize)]
+pub struct Place {
+    #[n(0)]
+    pub host: String,
+    #[n(1)]
+    pub pid: i32,
+    #[n(2)]
+    pub rank: u32,
+}
+
+#[derive(Encode, Decode)]
+pub enum Up {
+    #[n(0)]
+    Report(#[n(0)] u64, #[n(1)] Report),
+    #[n(1)]
+    News(#[n(0)] StepId, #[n(1)] News),
+}

@@ -1,0 +1,423 @@
+//! The supervisor of one rank. It follows the first supervisor's orders, and keeps its parts of the job's checkpoints
+//! in a store of its own.
+
+use super::hub::{Hub, spawn};
+use super::protocol::{Failure, News, Order, Place, Plan, Report, Ticket};
+use super::streams::{self, Input};
+use super::tree::Way;
+use super::{environment, resume};
+use crate::job::owner::host;
+use crate::job::{Parts, Totals};
+use crate::output::alert;
+use crate::supervisor::{self, Event, Supervised, Watch};
+use anyhow::{Context, Result, bail};
+use ckpt_core::agent::Preload;
+use ckpt_core::capture::{Checkpointer, Company, Occasion, Taken, Then, lock};
+use ckpt_core::contents::Meter;
+use ckpt_core::descriptors::Inherited;
+use ckpt_core::journal::{self, History, Recorder};
+use ckpt_core::sys::Listener;
+use ckpt_core::types::{Busy, Bytes, PathMap};
+use ckpt_core::witness::Witness;
+use ckpt_mpi_coord::Outbox;
+use ckpt_restart::{Birthright, Command, end_descendants};
+use ckpt_storage::{Trust, Writer, private};
+use minicbor::{Decode, Encode};
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::os::fd::RawFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// How long a `SIGTERM` is held back, in case the first supervisor has had one too and asks for a checkpoint.
+const HOLD: Duration = Duration::from_millis(300);
+/// A rank that is ended for another's failure leaves the launcher this long to notice that one first.
+const DEFERENCE: Duration = Duration::from_secs(2);
+
+/// What the supervisor keeps in the rank's image.
+#[derive(Default, Encode, Decode)]
+pub struct Annex {
+    #[n(0)]
+    pub channels: Vec<(String, RawFd)>,
+    /// What the rank had yet to read, and whether that was all.
+    #[n(1)]
+    pub input: Option<(Bytes, bool)>,
+    #[n(2)]
+    pub has_library: bool,
+}
+
+impl Ticket {
+    pub fn read(path: &Path, trust: Trust) -> Result<Self> {
+        let bytes = private::read(path, trust)?;
+        Ok(minicbor::decode(&bytes.with_context(|| {
+            format!("{} is missing; every node must see the checkpoint directory", path.display())
+        })?)?)
+    }
+
+    pub fn trust(&self) -> Trust {
+        if self.job.trusts_anyone { Trust::Anyone } else { Trust::OwnerOnly }
+    }
+
+    fn node_journal(&self) -> Option<std::path::PathBuf> {
+        Some(host()).filter(|own| *own != self.node).map(|own| journal::of_node(&self.job.dir.join("journal"), &own))
+    }
+}
+
+/// A rank's connection to its job.
+pub struct Member {
+    pub ticket: Ticket,
+    pub rank: u32,
+    pub ranks: u32,
+    pub hub: Arc<Hub>,
+    way: Mutex<Option<Way>>,
+    parent: Arc<Mutex<Option<Outbox>>>,
+    sender: Sender<Event>,
+    inbox: Mutex<Inbox>,
+}
+
+struct Inbox {
+    events: Receiver<Event>,
+    /// What has come while an order was awaited.
+    postponed: VecDeque<Event>,
+    /// The wave that has yet to be answered.
+    owed: Option<u64>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the first supervisor has called it off")]
+pub struct CalledOff;
+
+impl Member {
+    pub fn new(ticket: Ticket, way: Option<Way>, (rank, ranks): (u32, u32)) -> Self {
+        let ((sender, events), parent) = (channel(), Arc::new(Mutex::new(None::<Outbox>)));
+        let upward = parent.clone();
+        let hub = Hub::new(environment::greeting(ticket.step, (rank, ranks)), move |message| {
+            _ = lock(&upward).as_mut().map(|outbox| outbox.send(&message));
+        });
+        let inbox = Mutex::new(Inbox { events, postponed: VecDeque::new(), owed: None });
+        Self { ticket, rank, ranks, hub, way: Mutex::new(way), parent, sender, inbox }
+    }
+
+    /// Starts threads, so it comes after the rank has been forked. Only the first call does anything.
+    pub fn join(&self) -> Result<()> {
+        let Some(way) = lock(&self.way).take() else { return Ok(()) };
+        let (mut link, doors) = way.join(&self.ticket)?;
+        *lock(&self.parent) = Some(link.outbox);
+        let (hub, orders, orphaned) = (self.hub.clone(), self.sender.clone(), self.sender.clone());
+        hub.serve_rank(move |wave, order| _ = orders.send(Event::Order(wave, order)));
+        doors.map_or(Ok(()), |doors| doors.admit(hub.clone(), Arc::<AtomicBool>::default()))?;
+        spawn("orders", move || {
+            while let Ok((wave, order)) = link.inbox.receive() {
+                hub.order(wave, order);
+            }
+            _ = orphaned.send(Event::Orphaned);
+            hub.dismiss_ranks();
+        })
+    }
+
+    pub fn announce(&self, changed: Vec<ckpt_core::types::BytePath>) {
+        self.hub.tell(News::Joined { ranks: self.ranks, changed, is_far: host() != self.ticket.node });
+    }
+
+    fn answer(&self, report: Report) {
+        let owed = lock(&self.inbox).owed.take();
+        _ = owed.map(|wave| self.hub.answer(wave, report));
+    }
+
+    /// Answers the last order, and waits for the next.
+    pub fn meet(&self, report: Report) -> Result<Order> {
+        self.answer(report);
+        let mut inbox = lock(&self.inbox);
+        loop {
+            match inbox.events.recv()? {
+                last @ (Event::Order(_, Order::Abandon(_)) | Event::Orphaned) => {
+                    inbox.postponed.push_front(last);
+                    return Err(CalledOff.into());
+                }
+                Event::Order(wave, order) => {
+                    inbox.owed = order.is_answered().then_some(wave);
+                    return Ok(order);
+                }
+                other => inbox.postponed.push_back(other),
+            }
+        }
+    }
+
+    fn next(&self, patience: Duration) -> Option<Event> {
+        let mut inbox = lock(&self.inbox);
+        let event = inbox.postponed.pop_front().or_else(|| inbox.events.recv_timeout(patience).ok())?;
+        if let Event::Order(wave, order) = &event {
+            inbox.owed = order.is_answered().then_some(*wave);
+        }
+        Some(event)
+    }
+
+    /// For a rank that has nothing more to do: the first supervisor ends the launcher.
+    pub fn await_end(&self) {
+        while lock(&self.parent).is_some() && !matches!(self.next(Duration::MAX), Some(Event::Orphaned) | None) {}
+    }
+
+    pub fn parts(&self) -> Parts {
+        Parts::of(&self.ticket.job.dir, self.ticket.step, self.rank, self.ticket.trust())
+    }
+
+    pub fn witness(&self) -> Witness {
+        let (job, writer) = (&self.ticket.job, Some(format!("{:x}-{}", self.ticket.step, self.rank)));
+        let mut witness = Witness::new(&job.home, &job.dir, Recorder::new(job.dir.join("journal"), writer.clone()));
+        (witness.node_journal, witness.has_company) =
+            (self.ticket.node_journal().map(|dir| Recorder::new(dir, writer)), true);
+        witness
+    }
+
+    pub fn preload(&self, notices: &Listener) -> Result<Preload> {
+        let mut preload = Preload::new(notices.token, &self.ticket.job.home)?;
+        preload.diverts_launchers = false;
+        preload.follow(&PathMap::from(&self.ticket.job.moves[..])).map(|()| preload)
+    }
+}
+
+/// The first rank on a node undoes what the job has done on that node's own disks since the checkpoint.
+pub fn find_way(ticket: &Ticket) -> Result<Way> {
+    Way::find(ticket, || {
+        let Some((resume, journal)) = ticket.resume.as_ref().zip(ticket.node_journal()) else { return Ok(()) };
+        let mut aside = ckpt_core::files::Aside::new(resume::kept(ticket).join(host()));
+        let history =
+            History::read(&journal, resume.segment, |_| PathMap::from(&resume.moves[..]), ticket.trust(), resume.died)?;
+        history.undo(&mut aside, &mut Vec::new()).map(|_| aside.note().into_iter().for_each(alert))
+    })
+}
+
+/// Keeps every other descriptor above the standard ones from the job. Launchers leave their own open.
+pub fn keep_only(kept: &[RawFd]) -> Result<()> {
+    let others = Inherited::all()?.into_iter().map(|given| given.number).filter(|fd| *fd > 2 && !kept.contains(fd));
+    // SAFETY: it only sets a flag.
+    others.for_each(|fd| _ = unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) });
+    Ok(())
+}
+
+/// `arguments` are a ticket and, except in a restart, the file that the launcher has run and its arguments.
+pub fn run(arguments: &[OsString]) -> Result<u8> {
+    let ticket = Ticket::read(arguments.first().context("a rank needs a ticket")?.as_ref(), Trust::OwnerOnly)?;
+    let command = arguments.get(1).zip(arguments.get(2..)).filter(|(_, words)| !words.is_empty());
+    // The kernel has already put a script's interpreter in front of its arguments.
+    let is_script = |file| {
+        std::fs::File::open(file)
+            .is_ok_and(|file| std::io::Read::bytes(std::io::BufReader::new(file)).take(2).flatten().eq(*b"#!"))
+    };
+    let command = command.map(|(file, words)| (if is_script(file) { &words[0] } else { file }, words));
+    let way = find_way(&ticket);
+    supervise(ticket, way, command)
+}
+
+pub fn supervise(ticket: Ticket, way: Result<Way>, command: Option<(&OsString, &[OsString])>) -> Result<u8> {
+    let place = environment::place().context("the launcher has not said which rank this is")?;
+    let preloads = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    let others: Vec<&[u8]> = preloads
+        .as_bytes()
+        .split(|byte| *byte == b':')
+        .filter(|path| *path != ticket.trap.as_os_str().as_bytes())
+        .collect();
+    environment::set("LD_PRELOAD", Some(OsString::from_vec(others.join(&b':'))).filter(|others| !others.is_empty()));
+    let channels = environment::channels();
+    keep_only(&channels.iter().map(|(_, fd)| *fd).collect::<Vec<_>>())?;
+    let (birthright, notices) = (Birthright::set_aside()?, Listener::new()?);
+    supervisor::hold_signals()?;
+    if let Some(resumption) = ticket.resume.clone() {
+        if let Some((_, status)) =
+            resumption.ended.iter().find(|(rank, _)| *rank == place.0 && place.1 == resumption.ranks)
+        {
+            return Ok(*status);
+        }
+        return match resume::resume(ticket, way?, place, &resumption, &notices) {
+            Some((member, supervised, input, annex)) => serve(member, supervised, notices, input, annex),
+            None => Ok(crate::REFUSED),
+        };
+    }
+    let (file, words) = command.context("there is no checkpoint for this rank to continue from")?;
+    let unprotected = |error: &anyhow::Error| {
+        alert(format_args!("rank {}: {error:#}; the job runs, but cannot be checkpointed", place.0))
+    };
+    let (member, input) = (Member::new(ticket, way.inspect_err(unprotected).ok(), place), Input::interpose(None)?);
+    let (mut witness, program) = (member.witness(), crate::job::find_program(file.as_ref()));
+    program.iter().for_each(|program| witness.reading(program, false));
+    let (command, cpu_level) = (Command { file, words, program: program.as_deref() }, member.ticket.job.cpu_level);
+    let (job, keeper) =
+        ckpt_restart::launch(command, cpu_level, &birthright, Inherited::all()?, member.preload(&notices)?, &notices)?;
+    _ = member.join().inspect_err(unprotected);
+    member.announce(Vec::new());
+    serve(member, Supervised { job, keeper, witness }, notices, input, Annex { channels, ..Annex::default() })
+}
+
+struct Rank {
+    member: Member,
+    watch: Arc<Watch>,
+    input: Option<Arc<Input>>,
+    channels: Vec<(String, RawFd)>,
+}
+
+fn serve(
+    member: Member,
+    mut supervised: Supervised,
+    notices: Listener,
+    input: Option<Arc<Input>>,
+    annex: Annex,
+) -> Result<u8> {
+    _ = member.ticket.segment.map(|segment| supervised.witness.begin(segment));
+    let running = News::Running(Place { host: host(), pid: supervised.job.top.as_raw(), rank: member.rank });
+    if annex.has_library {
+        member.hub.tell_when_library_is_ready(running)
+    } else {
+        member.hub.tell(running)
+    }
+    let watch = Watch::begin(supervised, notices, member.hub.clone(), None, member.sender.clone())?;
+    input.clone().map_or(Ok(()), |input| spawn("input", move || input.relay()))?;
+    Rank { member, watch, input, channels: annex.channels }.run()
+}
+
+impl Rank {
+    fn run(&self) -> Result<u8> {
+        let (Self { member, watch, .. }, mut checkpointer) = (self, Checkpointer::default());
+        loop {
+            match member.next(if watch.terminating.load(Relaxed) { HOLD } else { Duration::MAX }) {
+                None => watch.pass_on_termination(),
+                Some(Event::Order(_, Order::Prepare(plan))) => match self.save(&mut checkpointer, plan) {
+                    Ok(()) if plan.stops => {
+                        end_descendants();
+                        member.answer(Report::default());
+                        member.await_end();
+                        return Ok(crate::STOPPED);
+                    }
+                    Ok(()) => {}
+                    Err(error) => {
+                        let error = if watch.job.is_running() { error } else { Busy("it has ended".into()).into() };
+                        member.answer(Report { failure: Some(Failure::of(member.rank, &error)), ..Report::default() })
+                    }
+                },
+                Some(Event::Order(_, Order::Abandon(Some(segment)))) => lock(&watch.witness).begin(segment),
+                Some(Event::Order(_, Order::Keep(segments))) => {
+                    _ = member
+                        .parts()
+                        .keep(&segments)
+                        .inspect_err(|error| alert(format_args!("cannot remove older checkpoints: {error:#}")))
+                }
+                Some(Event::Order(..)) => member.answer(Report::default()),
+                Some(Event::Unprotected(cause)) => {
+                    member.hub.tell(News::Unprotected(format!("rank {}: {cause}", member.rank)))
+                }
+                Some(Event::Ended(status)) => self.end(status),
+                Some(Event::Orphaned) => {
+                    end_descendants();
+                    std::thread::sleep(DEFERENCE);
+                    bail!("rank {} is ended, since it has lost the job's supervisor", member.rank);
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    fn end(&self, status: Option<ExitStatus>) -> ! {
+        let (Self { member, watch, .. }, status) = (self, status.unwrap_or(ExitStatus::from_raw(libc::SIGKILL)));
+        // The shim's last word may still be on its way.
+        member.hub.await_libraries(HOLD);
+        // An MPI launcher must hear of a failure at once, since the other ranks may be waiting for this one.
+        let is_orderly = |code: &i32| {
+            !member.hub.has_unfinalized_library()
+                && (*code == 0 || environment::mpi_place().is_none() || member.hub.has_had_library())
+        };
+        match status.code().filter(is_orderly) {
+            Some(code) => {
+                watch.keeper.order(ckpt_restart::Order::Leave);
+                let legacy = lock(&watch.witness)
+                    .bequeath()
+                    .inspect_err(|error| alert(format_args!("rank {}: {error:#}", member.rank)));
+                member.hub.retire(News::Ended(member.rank, code as u8, legacy.unwrap_or_default()));
+            }
+            None => end_descendants(),
+        }
+        super::end_like(status)
+    }
+
+    fn save(&self, checkpointer: &mut Checkpointer, plan: Plan) -> Result<()> {
+        let (Self { member, watch, .. }, meter) = (self, Meter::default());
+        let turn = Turn { rank: self, sharers: plan.sharers, annex: Mutex::default() };
+        let commit = |writer: Writer, Taken { mut image, pause }| {
+            if plan.answers_sigterm {
+                image.forget_termination()?;
+            }
+            image.annex = Some(minicbor::to_vec(&*lock(&turn.annex))?.into());
+            let mut totals = Totals::of(&image, pause);
+            writer.commit(&image.encode()?, |stored_bytes| {
+                (totals.stored_bytes = stored_bytes, Parts::label(plan.segment)).1
+            })?;
+            let report = Report { totals, notes: supervisor::warnings(&image).collect(), ..Report::default() };
+            if !plan.stops {
+                return Ok(member.answer(report));
+            }
+            member.meet(report).map(|_| remove_guests_files(&watch.job))
+        };
+        let (then, segment) = (if plan.stops { Then::Stop } else { Then::RunOn }, plan.segment);
+        let occasion = Occasion { then, segment, meter: &meter, company: &turn };
+        checkpointer.take((&watch.job, &watch.witness), occasion, &|| (), member.parts().writer()?, commit)
+    }
+}
+
+/// An MPI library removes its shared memory only when it is finalized.
+fn remove_guests_files(job: &ckpt_core::capture::Job) {
+    let areas = ckpt_core::proc::descendants(job.keeper)
+        .into_iter()
+        .flat_map(|process| ckpt_core::proc::areas(process, "maps"))
+        .flatten();
+    let shared = areas.filter(|area| {
+        area.shared && ckpt_abi::mpi::GUEST.contains(&area.span.start) && area.name.starts_with("/dev/shm")
+    });
+    shared.for_each(|area| _ = std::fs::remove_file(&area.name));
+}
+
+/// A rank's part in one checkpoint.
+struct Turn<'a> {
+    rank: &'a Rank,
+    sharers: usize,
+    annex: Mutex<Annex>,
+}
+
+impl Company for Turn<'_> {
+    fn sharers(&self) -> usize {
+        self.sharers
+    }
+
+    fn prepared(&self) -> Result<()> {
+        self.rank.member.meet(Report::default()).map(drop)
+    }
+
+    fn frozen(&self, witness: &Mutex<Witness>) -> Result<()> {
+        let Rank { member, input, channels, .. } = self.rank;
+        streams::await_daemon()?;
+        let mut paths = lock(witness).doubtful_inputs(member.ticket.job.began).collect();
+        let written = loop {
+            match member.meet(Report { paths, ..Report::default() })? {
+                Order::Claim(doubtful) => {
+                    paths = doubtful.into_iter().filter(|path| lock(witness).has_written(path)).collect()
+                }
+                Order::Copy(written) => break written,
+                _ => return Err(CalledOff.into()),
+            }
+        };
+        written.iter().for_each(|path| lock(witness).written_elsewhere(path));
+        let input =
+            input.as_ref().map(|input| input.unread()).transpose()?.map(|(bytes, has_ended)| (bytes.into(), has_ended));
+        *lock(&self.annex) =
+            Annex { channels: channels.clone(), input, has_library: member.hub.has_unfinalized_library() };
+        Ok(())
+    }
+
+    fn copied(&self, _: Then) -> Result<()> {
+        self.rank.member.meet(Report::default()).map(drop)
+    }
+}

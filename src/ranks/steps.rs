@@ -1,0 +1,280 @@
+//! The launches that are under way in a job, as its first supervisor knows them.
+
+use super::environment::{self, MPI_RANKS, SLURM_RANK, Variables};
+use super::hub::Hub;
+use super::protocol::{Facts, Failure, News, Place, Report, Resumption, Ticket, Up};
+use super::runner::{self, Commission};
+use super::stand_in::Hello;
+use super::tree::{self, Doors};
+use crate::job::{JobDir, Launcher, SavedStep, StepId};
+use anyhow::{Context, Result};
+use ckpt_core::capture::lock;
+use ckpt_core::types::BytePath;
+use ckpt_core::witness::{Legacy, Witness};
+use ckpt_mpi_coord::Link;
+use ckpt_storage::private;
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::Pid;
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex};
+
+/// The ticket of a step whose ranks were started around ckpt, and look for it by this name.
+pub const OUTSIDE: &str = "outside";
+/// The extension of the file that says where a step's ranks run.
+pub const PLACES: &str = "ranks";
+
+pub struct Steps {
+    pub hub: Arc<Hub>,
+    pub board: Arc<(Mutex<Board>, Condvar)>,
+    dir: JobDir,
+    facts: Facts,
+    first_site: Variables,
+    /// The descriptors of a launcher that stands outside, for its rank 0.
+    channels: Vec<OwnedFd>,
+}
+
+#[derive(Default)]
+pub struct Board {
+    pub steps: BTreeMap<StepId, Step>,
+    /// The segment of the journal, once there is one.
+    pub segment: Option<u64>,
+    /// The latest wave that all have answered.
+    pub report: Option<(u64, Report)>,
+    /// Why the job cannot go on.
+    pub failure: Option<Failure>,
+    pub legacies: Vec<Legacy>,
+    /// The inputs that restored ranks have found changed.
+    pub changed: Vec<PathBuf>,
+    /// How the next new step is launched.
+    pub launcher: Launcher,
+}
+
+#[derive(Default)]
+pub struct Step {
+    pub name: String,
+    pub launcher: Launcher,
+    /// Until the last of its ranks runs again.
+    pub resume: Option<Resumption>,
+    pub ranks: Option<u32>,
+    pub joined: u32,
+    pub ended: Vec<(u32, u8)>,
+    places: Vec<Place>,
+    /// Whether output crosses a network on its way to the launcher.
+    pub is_far: bool,
+    /// The stand-in, and the runner.
+    pub processes: Option<[Pid; 2]>,
+    is_complete: Arc<AtomicBool>,
+}
+
+impl Step {
+    pub fn resuming(saved: &SavedStep, launcher: Launcher, resume: Resumption) -> Self {
+        let (ended, ranks) = (saved.ended.clone(), Some(saved.ranks));
+        Self { launcher, resume: Some(resume), ranks, joined: ended.len() as u32, ended, ..Self::default() }
+    }
+
+    /// What a checkpoint would have to wait for.
+    pub fn awaited(&self) -> Option<String> {
+        let name = &self.name;
+        match self.ranks {
+            None => Some(format!("no rank of {name} has started under ckpt")),
+            Some(ranks) if self.joined != ranks => {
+                Some(format!("{} of the {ranks} ranks of {name} have started under ckpt", self.joined))
+            }
+            Some(ranks) => {
+                (self.ended.len() as u32 == ranks).then(|| format!("{name} has yet to end, though its ranks have"))
+            }
+        }
+    }
+
+    pub fn saved(&self, id: StepId) -> SavedStep {
+        SavedStep { id, ranks: self.ranks.unwrap_or(0), ended: self.ended.clone(), launcher: self.launcher.clone() }
+    }
+
+    /// Gives the places of all ranks, when the last one is known.
+    fn hear(&mut self, news: News, legacies: &mut Vec<Legacy>, changed: &mut Vec<PathBuf>) -> Option<&[Place]> {
+        match news {
+            News::Joined { ranks, changed: paths, is_far } => {
+                (self.ranks, self.joined, self.is_far) = (Some(ranks), self.joined + 1, self.is_far || is_far);
+                self.is_complete.store(self.joined >= ranks, Relaxed);
+                changed.extend(paths.into_iter().map(|path| path.0));
+            }
+            News::Running(place) => {
+                self.places.push(place);
+                let absent = self.resume.as_ref().map_or(0, |resume| resume.ended.len());
+                if Some((self.places.len() + absent) as u32) == self.ranks {
+                    self.resume = None;
+                    self.places.sort_by_key(|place| place.rank);
+                    return Some(&self.places);
+                }
+            }
+            News::Ended(rank, status, legacy) => (self.ended.push((rank, status)), legacies.push(legacy)).0,
+            News::Failed(_) | News::Unprotected(_) => {}
+        }
+        None
+    }
+}
+
+impl Steps {
+    /// `alarm` is told why no checkpoint can be restarted any more, or nothing when the job cannot go on.
+    pub fn new(
+        dir: JobDir,
+        (facts, first_site): (Facts, Variables),
+        (board, channels): (Board, Vec<OwnedFd>),
+        alarm: impl Fn(Option<String>) + Send + Sync + 'static,
+    ) -> Self {
+        let board = Arc::new((Mutex::new(board), Condvar::new()));
+        let (shared, files) = (board.clone(), dir.steps());
+        let hub = Hub::new(environment::greeting(0, (0, 1)), move |message| {
+            let Board { steps, report, failure, legacies, changed, .. } = &mut *lock(&shared.0);
+            match message {
+                Up::Report(wave, whole) => *report = Some((wave, whole)),
+                Up::News(_, News::Failed(cause)) => (failure.get_or_insert(cause), alarm(None)).1,
+                Up::News(_, News::Unprotected(cause)) => alarm(Some(cause)),
+                Up::News(id, news) => {
+                    let places = steps
+                        .get_mut(&id)
+                        .and_then(|step| serde_json::to_vec(step.hear(news, legacies, changed)?).ok());
+                    _ = places.map(|places| private::write(&files.join(format!("{id:x}.{PLACES}")), &places));
+                }
+            }
+            shared.1.notify_all();
+        });
+        Self { hub, board, dir, facts, first_site, channels }
+    }
+
+    pub fn board(&self) -> std::sync::MutexGuard<'_, Board> {
+        lock(&self.board.0)
+    }
+
+    /// Takes in what the ranks that have ended have done with files.
+    pub fn inherit(&self, witness: &Mutex<Witness>) {
+        let legacies = std::mem::take(&mut self.board().legacies);
+        legacies.iter().for_each(|legacy| lock(witness).inherit(legacy));
+    }
+
+    /// Serves a stand-in until it ends. Fails if a resumed step could not be got going again.
+    pub fn serve(&self, socket: OwnedFd, stand_in: Pid, witness: &Mutex<Witness>) -> Result<()> {
+        let mut link = Link::new(socket);
+        let Ok((known, name)) = link.inbox.receive::<Hello>() else { return Ok(()) };
+        let id = known.unwrap_or_else(|| u64::from(rand::random::<u32>()) << 16 | u64::from(rand::random::<u16>()));
+        self.hub.unless_held(|| {
+            let Board { steps, launcher, .. } = &mut *self.board();
+            let step =
+                steps.entry(id).or_insert_with(|| Step { launcher: std::mem::take(launcher), ..Step::default() });
+            step.name =
+                step.launcher.name().unwrap_or(&name).file_name().unwrap_or_default().to_string_lossy().into_owned();
+        });
+        lock(witness).has_company = true;
+        let mut files = Vec::new();
+        let status = self.launch(id, &mut link, stand_in, &mut files);
+        files.iter().for_each(|file| _ = std::fs::remove_file(file));
+        self.inherit(witness);
+        let resuming = self.board().steps.get(&id).filter(|step| step.resume.is_some()).map(|step| step.name.clone());
+        match (status, resuming) {
+            (Ok(status), Some(name)) => {
+                anyhow::bail!("{name} has ended with {status} before all its ranks had resumed")
+            }
+            (Err(error), Some(_)) => return Err(error),
+            (Ok(status), None) => _ = link.outbox.send(&status.into_raw()),
+            (Err(error), None) => {
+                crate::output::alert(format_args!("cannot run {}: {error:#}", name.display()));
+                _ = link.outbox.send(&(i32::from(crate::REFUSED) << 8));
+            }
+        }
+        while !matches!(ckpt_core::sys::receive(&link.inbox, &mut [0], 0), Ok((0, _)) | Err(_)) {}
+        _ = self.board().steps.remove(&id).map(|step| step.is_complete.store(true, Relaxed));
+        Ok(())
+    }
+
+    /// A place that every node sees, and that `LD_PRELOAD` can name.
+    fn library_place(&self) -> Result<PathBuf> {
+        let cache = std::env::home_dir().map(|home| home.join(".cache/ckpt"));
+        let is_fit = |place: &PathBuf| {
+            !place.as_os_str().as_bytes().iter().any(|byte| b" :,$".contains(byte))
+                && private::create_dir(place).is_ok()
+                && statvfs(place).is_ok_and(|system| !system.flags().contains(FsFlags::ST_NOEXEC))
+        };
+        [self.dir.steps()].into_iter().chain(cache).find(is_fit).context(
+            "ranks cannot load a library from the checkpoint directory or from ~/.cache/ckpt; use a --dir that allows programs, and has no space, comma, colon or $ in its path",
+        )
+    }
+
+    fn launch(&self, id: StepId, link: &mut Link, stand_in: Pid, files: &mut Vec<PathBuf>) -> Result<ExitStatus> {
+        link.outbox.send(&id)?;
+        let (secret, board) = (rand::random(), self.board());
+        let (step, segment) = (&board.steps[&id], board.segment);
+        let (launcher, resume, is_srun, is_complete) =
+            (step.launcher.clone(), step.resume.clone(), step.name == "srun", step.is_complete.clone());
+        drop(board);
+        let (doors, name, place) = (Doors::of_root(secret)?, format!("{id:x}"), self.library_place()?);
+        let path = self.dir.steps().join(if launcher == Launcher::Outside { OUTSIDE } else { &name });
+        let [trap, tuning] = ["so", "conf"].map(|extension| place.join(&name).with_extension(extension));
+        files.extend([path.clone(), trap.clone(), tuning.clone(), self.dir.steps().join(&name).with_extension(PLACES)]);
+
+        let (is_resumed, node, addresses, port) =
+            (resume.is_some(), crate::job::owner::host(), tree::addresses(), doors.port());
+        let ticket = Ticket {
+            step: id,
+            secret,
+            node,
+            addresses,
+            port,
+            job: self.facts.clone(),
+            segment,
+            resume,
+            trap: (&trap).into(),
+        };
+        private::create_dir(&self.dir.steps())?;
+        private::write(&path, &minicbor::to_vec(&ticket)?)?;
+        let marks: Vec<String> =
+            if is_srun { &[SLURM_RANK][..] } else { &MPI_RANKS }.iter().map(|name| format!("{name}=")).collect();
+        let program = super::own_program();
+        let words: Vec<&[u8]> = [program.as_bytes(), path.as_os_str().as_bytes()]
+            .into_iter()
+            .chain(marks.iter().map(String::as_bytes))
+            .collect();
+        write_plain(&trap, &ckpt_core::agent::for_launcher(&words)?)?;
+        write_plain(&tuning, b"-x LD_PRELOAD\n")?;
+        doors.admit(self.hub.clone(), is_complete)?;
+
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0(OsStr::from_bytes(runner::NAME.to_bytes()))
+            .stdin(link.inbox.as_fd().try_clone_to_owned()?)
+            .stdout(OwnedFd::from(theirs));
+        let channels: Vec<_> = self.channels.iter().map(std::os::fd::AsRawFd::as_raw_fd).collect();
+        // SAFETY: it only makes system calls.
+        unsafe { command.pre_exec(move || Ok(channels.iter().for_each(|fd| _ = libc::fcntl(*fd, libc::F_SETFD, 0)))) };
+        let mut runner = command.spawn().context("cannot start a process")?;
+        drop(command);
+        self.board()
+            .steps
+            .entry(id)
+            .and_modify(|step| step.processes = Some([stand_in, Pid::from_raw(runner.id() as i32)]));
+        let ([ticket, trap, tuning], first_site) =
+            ([&path, &trap, &tuning].map(BytePath::from), self.first_site.clone());
+        let mut runners = Link::new(ours.into());
+        _ = runners.outbox.send(&Commission { launcher, ticket, trap, tuning, first_site, is_resumed });
+        let status = runners.inbox.receive().unwrap_or(libc::SIGKILL);
+        _ = runner.wait();
+        Ok(ExitStatus::from_raw(status))
+    }
+}
+
+fn write_plain(path: &Path, bytes: &[u8]) -> Result<()> {
+    use std::os::unix::fs::OpenOptionsExt;
+    _ = std::fs::remove_file(path);
+    let file = std::fs::File::options().write(true).create_new(true).mode(0o600).open(path);
+    file.and_then(|mut file| std::io::Write::write_all(&mut file, bytes))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
