@@ -21,7 +21,8 @@ fn every_program_has_a_test_of_its_name() {
         .map(|path| path.strip_prefix(&top).unwrap().with_extension("").to_str().unwrap().replace('/', "::"))
         .collect();
     assert!(!programs.is_empty());
+    // An MPI program has a module of its name, with a test for each library.
     let untested: Vec<_> =
-        programs.iter().filter(|name| !listed.lines().any(|line| line == format!("{name}: test"))).collect();
+        programs.iter().filter(|name| !listed.lines().any(|line| line.starts_with(&format!("{name}:")))).collect();
     assert!(untested.is_empty(), "add these to `programs!` in their modules: {untested:?}");
 }

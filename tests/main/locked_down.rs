@@ -25,24 +25,24 @@ fn refuse(call: c_long, flag: Option<i32>, error: i32) {
     assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER as c_long, &filter) }, 0);
 }
 
-fn deny_ptrace() {
+pub fn deny_ptrace() {
     refuse(libc::SYS_ptrace, None, libc::EPERM);
 }
 
 /// A filter cannot read clone3's flags, so, as in containers, that call is absent and callers fall back to clone.
-fn deny_user_namespaces() {
+pub fn deny_user_namespaces() {
     refuse(libc::SYS_unshare, Some(libc::CLONE_NEWUSER), libc::EPERM);
     refuse(libc::SYS_clone, Some(libc::CLONE_NEWUSER), libc::EPERM);
     refuse(libc::SYS_clone3, None, libc::ENOSYS);
 }
 
-fn deny_both() {
+pub fn deny_both() {
     deny_ptrace();
     deny_user_namespaces();
 }
 
 /// A filter cannot be removed, so it goes on a thread that ends with the test.
-fn on_strict_host(deny: fn(), test: impl FnOnce() + Send) {
+pub fn on_strict_host(deny: fn(), test: impl FnOnce() + Send) {
     let confined = || {
         deny();
         test();

@@ -10,6 +10,7 @@ mod ipc;
 mod listing;
 mod locked_down;
 mod memory;
+mod mpi;
 mod processes;
 mod real_programs;
 mod rollback;

@@ -118,6 +118,13 @@ impl<'a> Job<'a> {
         self.process.wait()
     }
 
+    /// Lets the running job end, and checks its output.
+    #[track_caller]
+    pub fn complete(&mut self) {
+        self.end().exits(0);
+        self.check_output();
+    }
+
     /// Runs a command with the job free to end, whatever comes of it.
     #[track_caller]
     pub fn run_out(&mut self, line: &str) -> Outcome {

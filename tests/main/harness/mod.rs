@@ -5,6 +5,7 @@
 
 mod family;
 mod job;
+mod mpi;
 mod paths;
 mod process;
 mod programs;
@@ -15,6 +16,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 pub use job::Job;
+pub(crate) use mpi::on_each_mpi;
+pub use mpi::{Mpi, lose_work, places, protected, ranks_survive_crashes};
 pub use paths::source;
 pub use process::{Outcome, Process};
 pub(crate) use programs::programs;

@@ -10,7 +10,7 @@ fn stage() -> Option<PathBuf> {
     env::var_os("TEST_STAGE").map(PathBuf::from)
 }
 
-/// A file of `tests/` or `test-programs/`, given by its path in the repository.
+/// A file of `tests/`, `test-programs/` or `scripts/`, given by its path in the repository.
 pub fn source(path: &str) -> PathBuf {
     stage().unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into()).join(path)
 }

@@ -14,6 +14,8 @@ use super::{Outcome, Process};
 /// Jobs keep their checkpoints in `ck` unless a test is about the directory.
 pub struct Sandbox {
     top: TempDir,
+    /// The words before every command, which may take it to another host or user.
+    pub gateway: String,
 }
 
 impl Sandbox {
@@ -22,7 +24,7 @@ impl Sandbox {
         for folder in ["work", "home", "tmp"] {
             fs::create_dir(top.path().join(folder)).unwrap();
         }
-        Self { top }
+        Self { top, gateway: String::new() }
     }
 
     /// A sandbox that holds a C program of the repository, compiled as `./job`.
@@ -53,7 +55,7 @@ impl Sandbox {
     /// Starts one command, written as in a shell: quotes, redirections and leading `NAME=value` words work.
     pub fn start(&self, line: &str) -> Process {
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", &format!("exec env {line}")]).current_dir(self.path("")).env_clear();
+        command.args(["-c", &format!("exec env {} {line}", self.gateway)]).current_dir(self.path("")).env_clear();
         command.env("PATH", format!("{}:/usr/bin:/bin:/usr/local/bin", binaries().display())).env("LANG", "C.UTF-8");
         command.env("HOME", self.top.path().join("home")).env("TMPDIR", self.top.path().join("tmp"));
         Process::start(&mut command, line)

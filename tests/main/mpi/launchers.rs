@@ -1,0 +1,94 @@
+//! The ways in which people start ranks.
+
+use super::RING;
+use crate::harness::{Job, Mpi, lose_work, on_each_mpi, protected};
+
+on_each_mpi!(
+    ranks_may_stand_behind_a_wrapper_script,
+    ranks_may_run_different_programs,
+    a_program_needs_no_launcher,
+    the_launcher_may_stand_outside,
+    a_script_runs_each_step_once,
+    a_restart_may_use_another_transport,
+);
+
+fn ranks_may_stand_behind_a_wrapper_script(mpi: Mpi) {
+    let sandbox = mpi.sandbox(RING);
+    sandbox.write("wrapper", "log=log$PMI_RANK$PMIX_RANK; echo before >> $log; ./job; echo after $? >> $log");
+    let mut job = Job::start(&sandbox, &protected(&format!("{} bash wrapper", mpi.launcher(2))));
+    lose_work(&mut job, 2);
+    job.finish();
+    assert_eq!([sandbox.read("log0"), sandbox.read("log1")], ["before\nafter 0\n"; 2]);
+}
+
+fn ranks_may_run_different_programs(mpi: Mpi) {
+    let sandbox = mpi.sandbox(RING);
+    sandbox.succeed("cp job other");
+    let mut job = Job::start(&sandbox, &protected(&format!("{} ./job ocean : -n 1 ./other air", mpi.launcher(1))));
+    lose_work(&mut job, 2);
+    job.finish();
+    assert_eq!([sandbox.read("word0"), sandbox.read("word1")], ["ocean", "air"]);
+}
+
+fn a_program_needs_no_launcher(mpi: Mpi) {
+    let sandbox = mpi.sandbox(RING);
+    let mut job = Job::start(&sandbox, &format!("ALONE=1 {}", protected("./job")));
+    lose_work(&mut job, 1);
+    job.restart();
+    lose_work(&mut job, 1);
+    job.finish();
+}
+
+fn the_launcher_may_stand_outside(mpi: Mpi) {
+    let sandbox = mpi.sandbox(RING);
+    let line = format!("{} {}", mpi.launcher(2), protected("./job"));
+    let mut job = Job::start(&sandbox, &line);
+    lose_work(&mut job, 2);
+    job.continue_with(&line);
+    lose_work(&mut job, 2);
+    job.finish_with(&format!("{} ckpt restart ck", mpi.launcher(2)));
+}
+
+/// It crashes in the first step, between the two, and in the second, whose output goes through a pipe.
+fn a_script_runs_each_step_once(mpi: Mpi) {
+    let sandbox = mpi.sandbox(RING);
+    let step = format!("{} ./job", mpi.launcher(2));
+    let lines = [
+        "set -e -o pipefail; echo begin >> story",
+        &step,
+        "mv out first; rm gate* finish; echo between >> story",
+        "until [ -e second ]; do sleep 0.01; done",
+        &format!("FORWARD=1 {step} | tee out > copy"),
+        "echo end >> story",
+    ];
+    sandbox.write("script", &lines.join("\n"));
+    let mut job = Job::start(&sandbox, &protected("bash script"));
+    lose_work(&mut job, 2);
+    job.restart();
+    sandbox.write("finish", "");
+    job.process.until("the first step ends", |_| sandbox.read("story").contains("between"));
+    assert_eq!(sandbox.read("first"), ["0", "1", "2", "ok"].map(|word| job.line(word)).concat());
+    job.checkpoint();
+    job.crash();
+
+    sandbox.write("second", "");
+    let mut job = Job::start(&sandbox, "ckpt restart ck");
+    lose_work(&mut job, 2);
+    job.finish();
+    assert_eq!(sandbox.read("copy"), sandbox.read("out"));
+    assert_eq!(sandbox.read("story"), "begin\nbetween\nend\n");
+}
+
+fn a_restart_may_use_another_transport(mpi: Mpi) {
+    let sandbox = mpi.sandbox("test-programs/mpi/standard_sends_arrive_once.c");
+    let over_tcp = match mpi {
+        Mpi::Mpich => "-genv UCX_TLS self,tcp -genv UCX_NET_DEVICES lo -genv MPIR_CVAR_NOLOCAL 1",
+        Mpi::OpenMpi => "--mca btl self,tcp --mca btl_tcp_if_include lo",
+    };
+    let mut job = mpi.protect(&sandbox, 2);
+    lose_work(&mut job, 2);
+    job.continue_with(&format!("ckpt restart ck -- {} {over_tcp}", mpi.launcher(2)));
+    lose_work(&mut job, 2);
+    // MPICH 4.0 can hang in MPI_Finalize over TCP.
+    job.finish_with(&format!("ckpt restart ck -- {}", mpi.launcher(2)));
+}
