@@ -1,0 +1,9 @@
+//! Black-box tests of MPI jobs on the three Slurm nodes of `scripts/cluster`. Booting them needs root, which
+//! `scripts/test` arranges.
+
+#[allow(dead_code, unused_imports, unused_macros, reason = "the tests on one node use the rest")]
+#[path = "../main/harness/mod.rs"]
+mod harness;
+
+mod cluster;
+mod moves;
