@@ -30,10 +30,14 @@ pub fn run(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&done.stdout).into_owned())
 }
 
+/// A file of `benches/`.
+pub fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("benches").join(name)
+}
+
 /// Compiles a C file of `benches/`.
-pub fn compile(source: &str, program: &str) -> Result<()> {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches").join(source);
-    run(Command::new("gcc").args(["-O2", "-pthread", "-o", program]).arg(source)).map(drop)
+pub fn compile(name: &str, program: &str) -> Result<()> {
+    run(Command::new("gcc").args(["-O2", "-pthread", "-o", program]).arg(source(name))).map(drop)
 }
 
 /// The values that one measure took, a turn each.
