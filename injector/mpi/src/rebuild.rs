@@ -26,11 +26,12 @@ impl Mpi {
             [dialect().world, dialect().own, dialect().returning].map(|handle| self.constants.real(handle));
         real!(self, Comm_rank, world, &mut rank);
         real!(self, Comm_size, world, &mut size);
-        real!(self, Comm_group, world, &mut self.everyone);
         for (original, copy) in [(world, &mut notices), (own, &mut delivery)] {
             real!(self, Comm_dup, original, &mut *copy);
             real!(self, Comm_set_errhandler, *copy, returning);
         }
+        // MPICH 4.0 crashes in `MPI_Comm_create_group` on a communicator that has never been asked for its group.
+        real!(self, Comm_group, notices, &mut self.everyone);
         self.is_concurrent = level == THREAD_MULTIPLE && provided == THREAD_MULTIPLE;
         Ok(([provided, rank, size], [world, own, notices, delivery]))
     }
