@@ -39,6 +39,41 @@ pub const SITE_BYTES: usize = 24;
 /// The space for the copy of a site, and the jump to its hook.
 pub const THUNK_BYTES: usize = 56;
 
+/// The moves before `syscall` in the one function through which Go 1.18 and later make calls.
+pub const GO_CALL: [u8; 12] = [0x49, 0x89, 0xf2, 0x48, 0x89, 0xfa, 0x48, 0x89, 0xce, 0x48, 0x89, 0xdf];
+
+/// The jump that replaces the start of a site.
+pub const JUMP_BYTES: usize = 5;
+
+/// A system call instruction outside libc, which the supervisor has found for the agent to hook.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct OwnSite {
+    pub address: u64,
+    /// The start and end of its mapping.
+    pub text: [u64; 2],
+    /// As in a [`Site`](crate::Site).
+    pub number: u64,
+    /// A bit for each place in `code` that has a distance from the instruction pointer.
+    pub relative: u32,
+    /// How much of `code` is used: the instructions that lead up to the call.
+    pub length: u32,
+    pub code: [u8; SITE_BYTES],
+}
+
+impl OwnSite {
+    /// The most that one message or call holds.
+    pub const AT_ONCE: usize = 16;
+
+    /// One that has no addresses yet, if `code` has room for a jump and fits in a thunk.
+    pub fn new(code: &[u8], number: u64) -> Option<Self> {
+        let length = Some(code.len()).filter(|length| (JUMP_BYTES..=SITE_BYTES - SYSCALL.len()).contains(length))?;
+        let mut site = Self { address: 0, text: [0; 2], number, relative: 0, length: length as u32, code: [0; _] };
+        site.code[..length].copy_from_slice(code);
+        Some(site)
+    }
+}
+
 /// If `code` ends with `mov eax, NUMBER`, plain moves to other registers, and `syscall`, gives the offset of that
 /// first instruction and the number. This is how compilers emit nearly every system call.
 pub fn call_site(code: &[u8]) -> Option<(usize, u32)> {

@@ -46,7 +46,9 @@ pub struct Layout {
     pub settings: u64,
 }
 
-pub const MAX_SITES: usize = 384;
+pub const MAX_SITES: usize = 1024;
+/// Beyond this many, the room that is left is kept for what a restart hooks in libc.
+pub const MAX_OWN_SITES: usize = MAX_SITES - 384;
 
 /// The agent's variables that the supervisor reads or writes.
 #[repr(C)]
@@ -69,7 +71,7 @@ pub struct State {
     pub clock_gettime: AtomicU64,
     /// The address of the executable's path, if a restart could not set `/proc/self/exe`.
     pub executable: AtomicU64,
-    /// Nonzero once the program's own code has been looked at for calls that bypass a shared libc.
+    /// Nonzero once the program's own code has been looked at for calls that bypass a shared libc; 2 if it is Go.
     pub examined: AtomicU64,
     /// How many of `sites` are in use.
     pub site_count: AtomicU64,
@@ -91,6 +93,17 @@ pub struct Site {
 
 impl Site {
     const ANY: u64 = 1 << 63;
+    /// Marks the number of an [`arch::OwnSite`]. Its library may be unloaded, and other code mapped in its place.
+    pub const OWN: u64 = 1 << 62;
+    /// Marks, besides, the one at which the linker closes a library that it has mapped.
+    pub const LINKER: u64 = 1 << 61;
+    /// Stands for the number at one that makes several calls.
+    pub const UNKNOWN: u64 = 1 << 60;
+
+    /// The number of the only call that this site makes.
+    pub fn call(&self) -> Option<i64> {
+        (self.number & (Self::ANY | Self::UNKNOWN) == 0).then_some((self.number as u32).into())
+    }
 
     /// For a site whose call's number is at this offset from the stack pointer.
     pub const fn any(offset: i8) -> u64 {

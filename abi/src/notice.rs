@@ -3,6 +3,7 @@
 //! A notice is one message on a connection of its own: a [`Notice`], then two paths, each ended by a zero. The
 //! thread waits until the supervisor answers with one byte.
 
+use libc::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 #[repr(C)]
@@ -13,6 +14,15 @@ pub struct Notice {
     /// The descriptors that the paths are relative to.
     pub directories: [i32; 2],
 }
+
+/// The system calls that may lead to a notice about a path.
+#[rustfmt::skip]
+pub const FILE_CALLS: &[i64] = &[
+    SYS_open, SYS_openat, SYS_openat2, SYS_creat, SYS_truncate, SYS_mkdir, SYS_mkdirat, SYS_mknod, SYS_mknodat,
+    SYS_link, SYS_linkat, SYS_symlink, SYS_symlinkat, SYS_unlink, SYS_unlinkat, SYS_rmdir, SYS_rename, SYS_renameat,
+    SYS_renameat2, SYS_chdir, SYS_fchdir, SYS_bind, SYS_inotify_add_watch, SYS_ftruncate, SYS_chmod, SYS_fchmod,
+    SYS_fchmodat, SYS_fchmodat2, SYS_execve,
+];
 
 /// The path is about to be opened; `detail` holds the flags.
 pub const OPEN: u32 = 0;
@@ -30,5 +40,10 @@ pub const TRUNCATE: u32 = 6;
 pub const CHANGE_MODE: u32 = 7;
 /// A thread is about to start a program that [bypasses libc](crate::elf::bypasses_libc); `detail` is its id.
 pub const START: u32 = 8;
+/// The program has started, or its linker has mapped a library from the descriptor `detail`, which is otherwise -1.
+/// Before the answer come the [`OwnSite`](crate::arch::OwnSite)s to hook, each message with some of one mapping's.
+pub const LOADED: u32 = 9;
+/// Some of those could not be hooked; `detail` is the error.
+pub const UNHOOKED: u32 = 10;
 /// The job has got hold of a System V object: add its [`kind`](crate::settings::Alias::kind). `detail` is its real id.
 pub const IPC: u32 = 16;

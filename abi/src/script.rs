@@ -34,6 +34,8 @@ pub const MOVE_SOCKET: u64 = SPAWN + 2;
 pub const ACTIVATE: u64 = SPAWN + 3;
 /// Hooks the calls that change files in code that is no shared libc's: `(start, end, whether it is Go)`.
 pub const HOOK: u64 = SPAWN + 4;
+/// Hooks [`OwnSite`](crate::arch::OwnSite)s of one mapping: `(their address, their count)`.
+pub const HOOK_OWN: u64 = SPAWN + 5;
 
 pub const fn failed(result: i64) -> bool {
     result < 0 && result >= NOT_RUN

@@ -8,6 +8,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub struct Settings {
     /// The token of the socket that takes [`Notice`](crate::notice::Notice)s; 0 if there is none.
     pub supervisor: u64,
+    /// Nonzero once there may be a checkpoint to go back to.
+    pub journals: u64,
     /// Nonzero if process and thread ids differ from those that the job knows.
     pub translate_ids: u64,
     /// Nonzero if the ids of System V objects do.

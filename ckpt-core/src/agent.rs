@@ -46,7 +46,8 @@ impl Agent {
         let [clock_gettime, _, _, count]: [u64; 4] =
             memory.get(layout.state + offset_of!(State, clock_gettime) as u64)?;
         let sites = memory.bytes(layout.state + offset_of!(State, sites) as u64, count as usize * size_of::<Site>())?;
-        let sites = sites.chunks(size_of::<Site>()).filter_map(|site| Site::read_from_bytes(site).ok()).collect();
+        let sites = sites.chunks(size_of::<Site>()).filter_map(|site| Site::read_from_bytes(site).ok());
+        let sites = sites.filter(|site| crate::own_calls::is_in_place(site, memory)).collect();
         Ok(Self { address, layout, sites, clock_gettime })
     }
 
@@ -186,6 +187,20 @@ impl Preload {
         proc::path(keeper, &format!("fd/{}", self.file.as_raw_fd()))
     }
 
+    /// Where the settings lie in the file.
+    fn settings_place() -> Result<u64> {
+        let address = Flat::at(0)?.layout.settings;
+        let segments = Elf::parse(LIBRARY)?.program_headers;
+        let data = segments.iter().find(|segment| segment.vm_range().contains(&(address as usize)));
+        data.map(|data| address - data.p_vaddr + data.p_offset).context("the agent has no settings")
+    }
+
+    /// Has the programs that start from now on ask which of their own system calls to hook.
+    pub fn begin_journalling(&self) -> Result<()> {
+        let place = Self::settings_place()? + offset_of!(Settings, journals) as u64;
+        self.file.write_all_at(1u64.as_bytes(), place).context("cannot write the agent's file")
+    }
+
     /// Writes the agent with its settings and aliases.
     pub fn publish(&mut self, keeper: Pid) -> Result<()> {
         let path = self.path(keeper);
@@ -193,10 +208,7 @@ impl Preload {
         self.settings.preload[..path.len()].copy_from_slice(path);
         let table = (LIBRARY.len() as u64).next_multiple_of(PAGE);
         self.settings.aliases = [table, self.aliases.len() as u64];
-        let address = Flat::at(0)?.layout.settings;
-        let segments = Elf::parse(LIBRARY)?.program_headers;
-        let data = segments.iter().find(|segment| segment.vm_range().contains(&(address as usize)));
-        let place = data.map(|data| address - data.p_vaddr + data.p_offset).context("the agent has no settings")?;
+        let place = Self::settings_place()?;
         for (bytes, offset) in [(LIBRARY, 0), (self.settings.as_bytes(), place), (self.aliases.as_bytes(), table)] {
             self.file.write_all_at(bytes, offset).context("cannot write the agent's file")?;
         }

@@ -156,6 +156,7 @@ impl Checkpointer {
     ) -> Result<T> {
         let mut staging = if then == Then::RunOn { Staging::for_job(job.keeper) } else { Staging::default() };
         let (mut saver, mut unsynced) = (Saver::new(&writer, meter), Unsynced::default());
+        job.preload.begin_journalling()?;
         let stopped_at = Instant::now();
         let frozen = self.freezer.freeze(job.keeper, &job.preload.settings)?;
 

@@ -15,6 +15,7 @@ pub mod image;
 pub mod ipc;
 pub mod journal;
 pub mod memory;
+pub mod own_calls;
 pub mod proc;
 pub mod process;
 pub mod remote;

@@ -22,6 +22,7 @@ global_asm!(
     calls = const hooks::CALLS,
     result_tag = const hooks::NEW_TASK.trailing_zeros(),
     announce_tag = const hooks::ANNOUNCE_ONLY.trailing_zeros(),
+    loaded_tag = const hooks::LOADED_LIBRARY.trailing_zeros(),
     thread_flags = const libc::CLONE_VM | libc::CLONE_FS | libc::CLONE_FILES | libc::CLONE_SIGHAND
         | libc::CLONE_THREAD | libc::CLONE_SYSVSEM,
     done = const offset_of!(Finish, done),
@@ -37,6 +38,8 @@ unsafe extern "C" {
     static ckpt_layout: u8;
     fn ckpt_hook_go();
     fn ckpt_hook();
+    fn ckpt_hook_own();
+    fn ckpt_hook_linker();
     fn ckpt_hook_result();
     pub fn ckpt_signal();
     pub fn ckpt_restorer();
@@ -90,9 +93,6 @@ pub fn trap() -> ! {
 /// every call that can be cancelled. Both take the number as an argument, and leave their red zone unused.
 pub const ANY_CALL: [[u8; 5]; 2] = [[0x4c, 0x8b, 0x4c, 0x24, 0x08], [0x4c, 0x89, 0x5c, 0x24, 0x08]];
 
-/// The moves before `syscall` in the one function through which Go 1.18 and later make calls.
-pub const GO_CALL: [u8; 12] = [0x49, 0x89, 0xf2, 0x48, 0x89, 0xfa, 0x48, 0x89, 0xce, 0x48, 0x89, 0xdf];
-
 /// When a hook runs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum When {
@@ -101,6 +101,10 @@ pub enum When {
     BeforeAny,
     /// The same in Go.
     BeforeGo,
+    /// Before, in code that may keep anything in its flags and its red zone.
+    BeforeOwn,
+    /// Before the linker closes a file.
+    BeforeLinker,
     /// After, in the parent: a call that shares its stack with a child cannot be made from a hook.
     AfterClone,
 }
@@ -141,10 +145,11 @@ pub unsafe fn divert(address: u64, target: u64) {
 }
 
 /// Sends a call site through the hooks, by way of a copy of its moves. Only its first five bytes are replaced.
+/// `relative` has a bit for each place in it with a distance from the instruction pointer.
 ///
 /// # Safety
 /// `site` is moves that take five bytes or more, and `syscall`. It and the thunk are writable, and in reach.
-pub unsafe fn hook_site(site: *const [u8], thunk: u64, when: When) {
+pub unsafe fn hook_site(site: *const [u8], relative: u32, thunk: u64, when: When) {
     const _: () = assert!(SITE_BYTES + 5 + 7 + 14 <= THUNK_BYTES);
     let (start, moves, mut code) = (site.cast::<u8>(), site.len() - SYSCALL.len(), Code(thunk as *mut u8));
     let keep_number = [0x48, 0x89, 0x44, 0x24, 0xf8]; // mov [rsp - 8], rax
@@ -152,11 +157,17 @@ pub unsafe fn hook_site(site: *const [u8], thunk: u64, when: When) {
         When::Before => (&[], ckpt_hook),
         When::BeforeAny => (&keep_number, ckpt_hook),
         When::BeforeGo => (&keep_number, ckpt_hook_go),
+        When::BeforeOwn => (&[], ckpt_hook_own),
+        When::BeforeLinker => (&[], ckpt_hook_linker),
         When::AfterClone => (&SYSCALL, ckpt_hook_result),
     };
     // SAFETY: the caller's promise, and the assertion above.
     unsafe {
         code.put(core::slice::from_raw_parts(start, moves));
+        for place in (0..moves).filter(|place| relative >> place & 1 != 0) {
+            let distance = (thunk as *mut u8).add(place).cast::<u32>();
+            distance.write_unaligned(distance.read_unaligned().wrapping_add((start as u64).wrapping_sub(thunk) as u32));
+        }
         code.put(first);
         code.put_relative(&[0x48, 0x8d, 0x0d], start.add(moves) as u64); // lea rcx
         code.put(&far_jump(hook as usize as u64));

@@ -4,6 +4,15 @@
 \name:
 .endm
 
+// Goes to the label unless the call in rax is one that is hooked. Changes r11 and the flags.
+.macro unless_wanted label
+    cmp rax, {calls}
+    jae \label
+    lea r11, [rip + {wanted}]
+    cmp byte ptr [r11 + rax], 0
+    je \label
+.endm
+
 .hidden __ehdr_start
 .hidden _etext
 
@@ -149,14 +158,13 @@ symbol ckpt_hook_result
     sub rcx, 2
     bts rax, {result_tag}
     jmp .Lintercept
-symbol ckpt_hook
-    cmp rax, {calls}
-    jae .Lleave
-    lea r11, [rip + {wanted}]
-    cmp byte ptr [r11 + rax], 0
-    jne .Lintercept
+symbol ckpt_hook_linker
+    bts rax, {loaded_tag}
+    jmp .Lintercept
 .Lleave:
     jmp rcx
+symbol ckpt_hook
+    unless_wanted .Lleave
 .Lintercept:
     .cfi_startproc
     .cfi_signal_frame
@@ -190,13 +198,23 @@ symbol ckpt_hook
     jmp rcx
     .cfi_endproc
 
+// The same for a program's own instruction, across which a compiler may keep the flags.
+symbol ckpt_hook_own
+    lea rsp, [rsp - 128]
+    pushfq
+    push rcx
+    unless_wanted 2f
+    lea rcx, [rip + 2f]
+    bts rax, {announce_tag}
+    jmp .Lintercept
+2:  pop rcx
+    popfq
+    lea rsp, [rsp + 128]
+    jmp rcx
+
 // The same for Go, whose stacks have no room to spare. Its threads take turns on a stack of the agent's.
 symbol ckpt_hook_go
-    cmp rax, {calls}
-    jae .Lleave
-    lea r11, [rip + {wanted}]
-    cmp byte ptr [r11 + rax], 0
-    je .Lleave
+    unless_wanted .Lleave
     mov r11, rsp
 2:  lock bts qword ptr [rip + .Lgo_lock], 0
     jnc 3f

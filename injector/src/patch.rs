@@ -3,10 +3,10 @@
 //! Interposing symbols would miss the calls that libc makes itself, as in `fopen` and `posix_spawn`.
 
 use crate::arch::{self, When};
-use crate::sys::sys;
+use crate::sys::{error, sys};
 use crate::{STATE, hooks};
-use ckpt_abi::arch::{SYSCALL, THUNK_BYTES, call_site};
-use ckpt_abi::{MAX_SITES, Site};
+use ckpt_abi::arch::{GO_CALL, OwnSite, SYSCALL, THUNK_BYTES, call_site};
+use ckpt_abi::{MAX_OWN_SITES, MAX_SITES, Site};
 use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
@@ -16,8 +16,8 @@ const PAGE: u64 = 4096;
 const THUNKS_BYTES: u64 = (MAX_SITES * THUNK_BYTES) as u64;
 const OPEN: i32 = PROT_READ | PROT_WRITE | PROT_EXEC;
 
-/// Mappings for thunks: libc and the executable may be too far apart to share one. Each site has its place in both.
-static THUNKS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+/// Mappings for thunks: libraries and the executable may be too far apart to share one. Each site has its place in all.
+static THUNKS: [AtomicU64; 16] = [const { AtomicU64::new(0) }; _];
 
 /// Exists while some code is writable.
 pub struct Patcher {
@@ -39,19 +39,21 @@ fn open_thunks(code: u64) -> i64 {
             error => error,
         };
     }
+    let Some(free) = THUNKS.iter().find(|mapping| mapping.load(Relaxed) == 0) else { return error(libc::ENOSPC) };
     // The kernel's own choice is near the libraries; just below an executable there is room too.
-    for wish in [0, code.saturating_sub(2 << 20), code.saturating_sub(256 << 20)] {
+    for wish in [0, code.saturating_sub(2 << 20)].into_iter().chain((1..64).map(|step| code.saturating_sub(step << 24)))
+    {
         // SAFETY: the mapping is new.
         unsafe {
             let made = sys!(SYS_mmap, wish / PAGE * PAGE, THUNKS_BYTES, OPEN, MAP_PRIVATE | MAP_ANONYMOUS, u64::MAX, 0);
             if made < 0 || arch::in_reach(made as u64, code) {
-                THUNKS[usize::from(mappings[0] != 0)].store(made.max(0) as u64, Relaxed);
+                free.store(made.max(0) as u64, Relaxed);
                 return made;
             }
             sys!(SYS_munmap, made, THUNKS_BYTES);
         }
     }
-    crate::sys::error(libc::ENOMEM)
+    error(libc::ENOMEM)
 }
 
 /// Runs `edit` while `text` can be written, and gives 0 or an error. No other thread may be running.
@@ -73,8 +75,8 @@ pub fn patch(text: Range<u64>, edit: impl FnOnce(&Patcher)) -> i64 {
 /// If `code` ends with a site that is to be hooked: where that starts, the call's number, and when the hook runs.
 fn wanted_site(code: &[u8]) -> Option<(usize, u64, When)> {
     let before = code.strip_suffix(&SYSCALL)?;
-    if before.ends_with(&arch::GO_CALL) {
-        return Some((before.len() - arch::GO_CALL.len(), Site::any(-8), When::BeforeGo));
+    if before.ends_with(&GO_CALL) {
+        return Some((before.len() - GO_CALL.len(), Site::any(-8), When::BeforeGo));
     }
     if let Some((start, number)) = call_site(code) {
         return Some((start, number.into(), hooks::when(number)?));
@@ -107,22 +109,53 @@ impl Patcher {
                 continue;
             }
             let index = STATE.site_count.load(Relaxed);
-            let Some(((start, number, when), entry)) =
-                wanted_site(so_far).filter(|(.., when)| allowed(*when)).zip(STATE.sites.get(index as usize))
-            else {
-                continue;
-            };
-            let (site, thunk) = (first.wrapping_add(start), self.thunks + index * THUNK_BYTES as u64);
-            // SAFETY: the site has the right shape, and a patcher's areas are writable.
-            unsafe { arch::hook_site(core::ptr::slice_from_raw_parts(site, end - start), thunk, when) };
-            for (word, value) in
-                entry.iter().zip([code.start + (end - SYSCALL.len()) as u64, site as u64, thunk, number])
-            {
-                word.store(value, Relaxed);
+            let fits = |(.., when): &(_, _, When)| allowed(*when) && (index as usize) < MAX_SITES;
+            if let Some((start, number, when)) = wanted_site(so_far).filter(fits) {
+                let site = code.start + start as u64..code.start + (end - SYSCALL.len()) as u64;
+                // SAFETY: the site has the right shape.
+                unsafe { self.enter(index, site, 0, number, when) };
             }
-            STATE.site_count.store(index + 1, Relaxed);
         }
         STATE.site_count.load(Relaxed) > earlier
+    }
+
+    /// Gives 0, also for a site that is hooked already, or an error.
+    pub fn hook_own(&self, site: &OwnSite) -> i64 {
+        let (start, count) = (site.address - u64::from(site.length), STATE.site_count.load(Relaxed));
+        // A library that is loaded again takes its earlier entries.
+        let mut entries = STATE.sites.iter().take(count as usize);
+        let earlier = entries.position(|[address, ..]| address.load(Relaxed) == site.address);
+        // SAFETY: the supervisor has found these bytes in the text.
+        let code = unsafe { core::slice::from_raw_parts(start as *const u8, site.length as usize) };
+        if !site.code.starts_with(code) {
+            return if earlier.is_some() { 0 } else { error(libc::EILSEQ) };
+        }
+        if earlier.is_none() && count as usize >= MAX_OWN_SITES {
+            return error(libc::ENOSPC);
+        }
+        let when = match site.number & (Site::OWN | Site::LINKER) {
+            0 => When::BeforeGo,
+            Site::OWN => When::BeforeOwn,
+            _ => When::BeforeLinker,
+        };
+        let index = earlier.map_or(count, |index| index as u64);
+        // SAFETY: the supervisor has decoded the site, and these are the bytes that it saw.
+        unsafe { self.enter(index, start..site.address, site.relative, site.number, when) };
+        0
+    }
+
+    /// Hooks a site, and enters it at `index` of the table.
+    ///
+    /// # Safety
+    /// `moves` can run elsewhere, take five bytes or more, and are followed by `syscall`.
+    unsafe fn enter(&self, index: u64, moves: Range<u64>, relative: u32, number: u64, when: When) {
+        let (thunk, length) = (self.thunks + index * THUNK_BYTES as u64, (moves.end - moves.start) as usize);
+        let site = core::ptr::slice_from_raw_parts(moves.start as *const u8, length + SYSCALL.len());
+        // SAFETY: the caller's promise, and a patcher's areas are writable.
+        unsafe { arch::hook_site(site, relative, thunk, when) };
+        let words = STATE.sites.get(index as usize).into_iter().flatten();
+        words.zip([moves.end, moves.start, thunk, number]).for_each(|(word, value)| word.store(value, Relaxed));
+        STATE.site_count.fetch_max(index + 1, Relaxed);
     }
 
     /// `with` is in the function's reach.

@@ -139,7 +139,8 @@ pub fn launch(
     preload.publish(keeper_pid)?;
     let go_on = || _ = write(&opener, &[0]);
     if program.is_some_and(bypasses_libc) {
-        hook_next_program(top, top, &preload.settings, go_on)
+        // What cannot be hooked is named by the first checkpoint.
+        _ = hook_next_program(top, top, &preload.settings, go_on)
     } else {
         go_on()
     }

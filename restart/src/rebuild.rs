@@ -115,6 +115,7 @@ fn publish(preload: &mut Preload, isolation: &Isolation, restore: &Restore) -> R
         ..Alias::default()
     });
     preload.aliases = tasks.into_values().chain(objects).collect();
+    preload.settings.journals = 1;
     preload.settings.translate_ids = translates.into();
     preload.settings.translate_ipc = restore.system_v.iter().any(|((_, known), real)| known != real).into();
     if *isolation != (Isolation::Namespaces { clocks: true }) {

@@ -2,6 +2,7 @@
 //!
 //! The main thread does one thing at a time. Other threads only listen, and tell it what they hear.
 
+mod new_code;
 mod notices;
 mod signals;
 
@@ -130,7 +131,9 @@ fn listen(shared: &Arc<Shared>, Sockets { control, notices }: Sockets) -> Result
             .map(drop)
             .context("cannot start a thread")
     };
-    spawn("notices", Box::new(move |shared| notices::serve(&notices, shared)))?;
+    let (starts, started) = channel();
+    spawn("starts", Box::new(move |shared| new_code::follow_starts(started, shared)))?;
+    spawn("notices", Box::new(move |shared| notices::serve(&notices, &starts, shared)))?;
     spawn("signals", Box::new(signals::relay))?;
     spawn("keeper", Box::new(|shared| _ = shared.events.send(Event::Ended(shared.keeper.wait()))))?;
     spawn("requests", Box::new(move |shared| take_requests(&control, shared)))

@@ -1,15 +1,14 @@
 //! Answers the notices that the job's agents send. The job waits for each, so this thread does nothing else.
 
 use super::Shared;
-use ckpt_abi::notice::{Notice, START, TERMINATE};
+use super::new_code::{self, Start};
+use ckpt_abi::notice::{LOADED, Notice, START, TERMINATE, UNHOOKED};
 use ckpt_core::capture::lock;
-use ckpt_core::freeze::hook_next_program;
-use ckpt_core::proc;
 use ckpt_core::sys::{self, Listener, Peer};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::unistd::Pid;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 use zerocopy::FromBytes;
 
@@ -17,11 +16,11 @@ use zerocopy::FromBytes;
 const HOLD: Duration = Duration::from_millis(300);
 const HOLD_POLL: u16 = 20;
 
-fn answer(socket: &OwnedFd) {
+pub fn answer(socket: &OwnedFd) {
     _ = sys::send(socket, &[0], &[], libc::MSG_DONTWAIT);
 }
 
-pub fn serve(listener: &Listener, shared: &Shared) {
+pub fn serve(listener: &Listener, starts: &Sender<Start>, shared: &Shared) {
     // Connections whose notices have yet to come.
     let mut connected: Vec<(OwnedFd, Peer)> = Vec::new();
     // Threads that wait with a `SIGTERM`.
@@ -54,9 +53,11 @@ pub fn serve(listener: &Listener, shared: &Shared) {
                     continue;
                 }
                 Some((notice, _)) if notice.kind == START => {
-                    let is_caller = |thread: &Pid| proc::inner_id(*thread).is_ok_and(|inner| inner == notice.detail);
-                    let thread = proc::threads(peer.pid).into_iter().find(is_caller).unwrap_or(peer.pid);
-                    hook_next_program(peer.pid, thread, &shared.job.preload.settings, || answer(&socket));
+                    _ = starts.send((peer.pid, notice.detail, socket));
+                    continue;
+                }
+                Some((notice, _)) if matches!(notice.kind, LOADED | UNHOOKED) => {
+                    new_code::hear(peer.pid, notice, &socket, shared)
                 }
                 Some((notice, paths)) => {
                     let mut witness = lock(&shared.witness);

@@ -1,7 +1,8 @@
-/* unsavable userfaultfd|seccomp|connection: takes on, in stage 1, something that no checkpoint can hold. Stage 2 accepts
- * the connection and stage 3 closes the userfaultfd; a filter stays for good. */
+/* unsavable userfaultfd|seccomp|connection|io_uring: takes on, in stage 1, something that no checkpoint can hold.
+ * Stage 2 accepts the connection and stage 3 closes the userfaultfd; a filter stays for good. */
 #include "stages.h"
 #include <linux/filter.h>
+#include <linux/io_uring.h>
 #include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
 
@@ -45,6 +46,16 @@ static void answer_caller(void) {
     CHECK(reads_exactly(client, "answer"));
 }
 
+static void make_directory_by_ring(void) {
+    struct io_uring_params layout = {0};
+    int ring = OK(syscall(SYS_io_uring_setup, 4, &layout));
+    char *queue = map(PAGE, READ_WRITE, MAP_SHARED, ring);
+    struct io_uring_sqe *request = mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, ring, IORING_OFF_SQES);
+    *request = (struct io_uring_sqe){.opcode = IORING_OP_MKDIRAT, .fd = AT_FDCWD, .addr = (long)"made", .len = 0700};
+    ++*(atomic_uint *)(queue + layout.sq_off.tail);
+    CHECK(syscall(SYS_io_uring_enter, ring, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0) == 1 && exists("made"));
+}
+
 int main(int argc, char **argv) {
     int fd = -1;
     while (next_stage()) {
@@ -52,6 +63,8 @@ int main(int argc, char **argv) {
             install_filter();
         else if (stage == 1 && !strcmp(argv[1], "connection"))
             leave_caller_waiting();
+        else if (stage == 1 && !strcmp(argv[1], "io_uring"))
+            make_directory_by_ring();
         else if (stage == 1)
             fd = OK(syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY));
         if (stage == 2 && listener)

@@ -4,12 +4,84 @@ use crate::harness::{Job, REFUSED, Sandbox, programs, two_crashes};
 
 programs! {
     two_crashes:
+    changes_by_own_instructions_are_undone,
     created_files_can_be_created_again,
     nameless_files_keep_their_contents,
     removed_files_come_back,
     renamed_and_rewritten_files_are_put_back,
     reopened_log_has_each_line_once,
     work_of_finished_children_is_undone,
+}
+
+const OWN_CALLS: &str = "test-programs/rollback/changes_by_own_instructions_are_undone.c";
+
+#[test]
+fn changes_by_own_instructions_are_undone_however_they_are_compiled() {
+    for flags in ["-O0", "-Os", "-no-pie", "-static-pie"] {
+        let sandbox = Sandbox::new();
+        sandbox.compile(OWN_CALLS, flags);
+        two_crashes(&sandbox);
+    }
+}
+
+/// `./job` is `tests/jobs/latecomers.c`, and `tool` and `tool.so` are made from `source`.
+fn with_latecomers(source: &str) -> Sandbox {
+    let sandbox = Sandbox::with_program("tests/jobs/latecomers.c");
+    let name = sandbox.import(source);
+    sandbox.succeed(&format!("gcc -O2 {name} -o tool"));
+    sandbox.succeed(&format!("gcc -O2 -shared -fPIC {name} -o tool.so"));
+    sandbox
+}
+
+#[test]
+fn own_instructions_of_programs_that_start_after_a_checkpoint_are_followed() {
+    let sandbox = with_latecomers(OWN_CALLS);
+    sandbox.write("start", "");
+    lose_a_stage_twice(&mut Job::protect(&sandbox, "-- ./job"));
+}
+
+#[test]
+fn own_instructions_of_libraries_that_are_loaded_after_a_checkpoint_are_followed() {
+    lose_a_stage_twice(&mut Job::protect(&with_latecomers(OWN_CALLS), "-- ./job"));
+}
+
+#[test]
+fn own_instructions_of_a_program_whose_file_is_removed_are_followed() {
+    let sandbox = Sandbox::with_program(OWN_CALLS);
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    sandbox.remove("job");
+    lose_a_stage_twice(&mut job);
+}
+
+fn lose_a_stage_twice(job: &mut Job) {
+    for _ in 0..2 {
+        job.checkpoint();
+        job.advance();
+        job.crash();
+        job.restart();
+    }
+    job.crash();
+    job.finish();
+}
+
+#[test]
+fn code_that_cannot_be_hooked_is_refused_by_name() {
+    let sandbox = Sandbox::with_program("tests/jobs/unhookable.c");
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    sandbox.run("ckpt checkpoint ck").exits(1).says("/job cannot be hooked");
+    job.advance();
+}
+
+#[test]
+fn code_that_cannot_be_hooked_and_comes_after_a_checkpoint_ends_the_way_back() {
+    let sandbox = with_latecomers("tests/jobs/unhookable.c");
+    sandbox.write("stay", "");
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    job.checkpoint();
+    job.advance();
+    job.process.until("the library is named", |process| process.stderr().contains("tool.so cannot be hooked"));
+    job.crash();
+    job.run_out("ckpt restart ck").exits(REFUSED).says("cannot be put back");
 }
 
 #[test]

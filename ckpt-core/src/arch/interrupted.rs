@@ -160,10 +160,10 @@ impl Transfer {
 /// The number of the call that a thread has just made, where nothing else tells it.
 fn number_from_code(registers: &Registers, agent: &Agent, memory: &Memory) -> Option<i64> {
     let instruction = registers[RIP] - SYSCALL_BYTES;
-    match agent.site(instruction).map(|site| site.number_offset().ok_or(site.number)) {
+    match agent.site(instruction).map(|site| site.number_offset().ok_or(site.call())) {
         _ if instruction == agent.layout.pass => Some(registers[RBX] as i64),
         Some(Ok(offset)) => memory.get(registers[RSP].wrapping_add_signed(offset)).ok(),
-        Some(Err(number)) => Some(number as i64),
+        Some(Err(number)) => number,
         None => {
             let code: [u8; SITE_BYTES] = memory.get(registers[RIP].checked_sub(SITE_BYTES as u64)?).ok()?;
             // `read` is call 0, for which compilers write `xor eax, eax`.

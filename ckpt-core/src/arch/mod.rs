@@ -1,6 +1,7 @@
 //! Everything that is particular to x86-64.
 
 pub mod cpu;
+pub mod function;
 pub mod interrupted;
 pub mod registers;
 pub mod vector;

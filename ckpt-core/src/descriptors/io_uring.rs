@@ -10,7 +10,7 @@ use crate::freeze::Parked;
 use crate::proc::{self, Area, Fields};
 use crate::remote::{Remote, linked};
 use crate::types::{Bytes, PAGE, Span, busy};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use libc::*;
 use minicbor::{Decode, Encode};
 use std::os::fd::RawFd;
@@ -26,6 +26,14 @@ const OFFSET_OF_REQUESTS: u64 = 0x1000_0000;
 const REQUEST_BYTES: u64 = 64;
 /// Running up more than this would take over a minute.
 const MOST_REQUESTS: u32 = 1 << 26;
+
+const OPENAT: u8 = 18;
+/// The operations that no hook sees, though the journal needs them.
+#[rustfmt::skip]
+const CHANGES_FILES: [(u8, &str); 8] = [
+    (OPENAT, "OPENAT"), (28, "OPENAT2"), (35, "RENAMEAT"), (36, "UNLINKAT"), (37, "MKDIRAT"), (38, "SYMLINKAT"),
+    (39, "LINKAT"), (55, "FTRUNCATE"),
+];
 
 /// `io_uring_params`, and the places in it of the offsets within the rings.
 type Parameters = [u32; 30];
@@ -99,8 +107,22 @@ impl Ring {
         let flags = flags.iter().filter(|(set, _)| *set).fold(SETUP_CQSIZE, |flags, (_, flag)| flags | flag);
         let close_on_exec = info.radix("flags", 8)? as i32 & O_CLOEXEC != 0;
         let mut ring = Self { number, close_on_exec, entries, flags, completed, mappings };
+        if let Some(name) = ring.file_change() {
+            bail!("it has been used for {name}, and ckpt cannot undo such changes to files");
+        }
         ring.flags |= if ring.has_index_array(remote)? { 0 } else { SETUP_NO_SQARRAY };
         Ok(ring)
+    }
+
+    /// A request that has been served stays in its place until that is used again.
+    fn file_change(&self) -> Option<&'static str> {
+        let (_, _, requests) = self.mappings.iter().find(|(_, offset, _)| *offset == OFFSET_OF_REQUESTS)?;
+        let width = REQUEST_BYTES as usize * if self.flags & SETUP_SQE128 == 0 { 1 } else { 2 };
+        requests.chunks_exact(width).find_map(|request| {
+            let open_flags = i32::from_ne_bytes(request.as_chunks().0[7]);
+            let (_, name) = CHANGES_FILES.iter().find(|(operation, _)| *operation == request[0])?;
+            (request[0] != OPENAT || open_flags & (O_ACCMODE | O_CREAT | O_TRUNC) != O_RDONLY).then_some(*name)
+        })
     }
 
     fn rings(&self) -> Result<(Span, &Bytes)> {

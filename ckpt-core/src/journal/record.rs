@@ -67,6 +67,16 @@ impl Recorder {
         self.segment = Some(Segment { dir, log: None, unsynced: false, broken: false, count: 0, saved, linked });
     }
 
+    /// Whether there is a checkpoint to go back to.
+    pub fn has_begun(&self) -> bool {
+        self.segment.is_some()
+    }
+
+    /// The job may be about to change files unannounced.
+    pub fn lose_track(&mut self, cause: anyhow::Error) -> Result<()> {
+        self.recording(|_, _| Err(cause))
+    }
+
     /// A descriptor that is readable when [`catch_up`](Self::catch_up) has work.
     pub fn events(&self) -> Option<BorrowedFd<'_>> {
         self.appends.events()

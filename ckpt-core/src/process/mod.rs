@@ -15,7 +15,7 @@ use crate::memory::AddressSpace;
 use crate::proc::{self, Fields, Stat};
 use crate::remote::room;
 use crate::types::{TaskId, busy};
-use crate::{call, sys};
+use crate::{call, own_calls, sys};
 use anyhow::{Context, Result, bail, ensure};
 use minicbor::{Decode, Encode};
 use nix::unistd::Pid;
@@ -149,8 +149,7 @@ impl Process {
         };
         let rings = Rings::capture(parked, &descriptors, &areas)?;
         let memory = AddressSpace::capture(parked, &areas, &stat, capture)?;
-        let (stopped, hooked) =
-            (parked.stopped, parked.remote.agent.clock_gettime != 0 && !is_go(&parked.remote, &areas));
+        let (stopped, hooked) = (parked.stopped, parked.remote.agent.clock_gettime != 0 && !is_go(&parked.remote)?);
         let mut unheard_stops = Vec::new();
         for child in stopped_processes {
             let (inner, flags) = (proc::inner_id(*child)?, libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT);
@@ -158,6 +157,9 @@ impl Process {
             unheard_stops.extend((news.get::<i32>() != 0).then(|| capture.tasks[child]));
         }
         let inherits_priority = parked.remote.memory.get::<u64>(parked.remote.agent.variable(INHERITS_PRIORITY))? != 0;
+        if own_calls::has_some(&parked.remote.agent) {
+            capture.witness.found_own_calls();
+        }
         let live = Live {
             memory,
             threads,

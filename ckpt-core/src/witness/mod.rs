@@ -26,6 +26,8 @@ pub struct Witness {
     scratch_dirs: Vec<PathBuf>,
     inputs: Inputs,
     unsynced: HashSet<PathBuf>,
+    /// Whether the job may have written files with no notice.
+    unheard: bool,
     /// What the job has made in the node's own temporary directories.
     scratch: BTreeSet<PathBuf>,
     /// The kinds and real ids of the System V objects that the job has got hold of.
@@ -45,6 +47,7 @@ impl Witness {
             scratch_dirs: dirs.iter().filter_map(|dir| dir.canonicalize().ok()).collect(),
             inputs: Inputs::default(),
             unsynced: HashSet::new(),
+            unheard: false,
             scratch: BTreeSet::new(),
             ipc: BTreeSet::new(),
             watched: HashMap::new(),
@@ -192,8 +195,16 @@ impl Witness {
         directories
     }
 
+    /// The job has code that makes system calls of its own, which only its first checkpoint has hooked.
+    pub(crate) fn found_own_calls(&mut self) {
+        self.unheard |= !self.journal.has_begun();
+    }
+
     /// Adds what the job has written since the last checkpoint. Gives it, for [`still_unsynced`](Self::still_unsynced).
     pub(crate) fn take_unsynced(&mut self, unsynced: &mut Unsynced) -> HashSet<PathBuf> {
+        if std::mem::take(&mut self.unheard) {
+            unsynced.add_file_system(&self.home);
+        }
         let paths = std::mem::take(&mut self.unsynced);
         paths.iter().filter(|path| !self.is_scratch(path)).for_each(|path| unsynced.add(path));
         paths

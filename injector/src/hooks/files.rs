@@ -9,14 +9,6 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 use libc::*;
 
-#[rustfmt::skip]
-pub const CALLS: &[i64] = &[
-    SYS_open, SYS_openat, SYS_openat2, SYS_creat, SYS_truncate, SYS_mkdir, SYS_mkdirat, SYS_mknod, SYS_mknodat,
-    SYS_link, SYS_linkat, SYS_symlink, SYS_symlinkat, SYS_unlink, SYS_unlinkat, SYS_rmdir, SYS_rename, SYS_renameat,
-    SYS_renameat2, SYS_chdir, SYS_fchdir, SYS_bind, SYS_inotify_add_watch, SYS_ftruncate, SYS_chmod, SYS_fchmod,
-    SYS_fchmodat, SYS_fchmodat2, SYS_execve,
-];
-
 /// Hashes of the paths that this process has reported reading. A collision of slots only costs another notice.
 static READ: [AtomicU64; 512] = [const { AtomicU64::new(0) }; 512];
 /// Counts changes of directory, which give relative paths a new meaning.

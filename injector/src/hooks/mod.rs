@@ -7,6 +7,7 @@ pub mod ids;
 mod ipc;
 mod moves;
 mod mutexes;
+pub mod own_calls;
 pub mod signals;
 
 use crate::arch::{self, When};
@@ -15,7 +16,7 @@ use crate::patch::patch;
 use crate::sys::{Socket, insist, part, sys};
 use crate::{STATE, settings};
 use ckpt_abi::arch::{RETRY, SYSCALL};
-use ckpt_abi::notice::Notice;
+use ckpt_abi::notice::{FILE_CALLS, Notice};
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -27,6 +28,9 @@ pub const NEW_TASK: u64 = 1 << 32;
 
 /// Marks a call that is only to be announced, and is then made as it is.
 pub const ANNOUNCE_ONLY: u64 = 1 << 33;
+
+/// Marks the linker's `close`, which is then made as it is.
+pub const LOADED_LIBRARY: u64 = 1 << 34;
 
 /// The registers of a thread at a hooked site.
 #[repr(C)]
@@ -54,6 +58,11 @@ impl Call {
 type Outcome = Option<i64>;
 
 pub extern "C" fn intercept(request: &mut Request) {
+    if request.rax & LOADED_LIBRARY != 0 {
+        request.rax &= !LOADED_LIBRARY;
+        own_calls::loaded(request.args[0] as i32);
+        return linger();
+    }
     let call = Call { number: (request.rax & !ANNOUNCE_ONLY) as i64, args: request.args };
     if request.rax & ANNOUNCE_ONLY != 0 {
         request.rax = call.number as u64;
@@ -121,7 +130,7 @@ const FUNCTIONS: &[u8] = b"openat64 __open64_nocancel __open_nocancel creat64 tr
     bind inotify_add_watch execve execveat fexecve __libc_sigaction shmget semget msgget syscall";
 
 pub fn at_start() {
-    want(files::CALLS);
+    want(FILE_CALLS);
     want(ipc::CREATING);
     want(&[libc::SYS_rt_sigaction, libc::SYS_execve, libc::SYS_execveat]);
     for library in c_libraries() {
@@ -139,11 +148,14 @@ pub fn at_start() {
             }
         });
     }
+    if settings().journals != 0 {
+        own_calls::loaded(-1);
+    }
 }
 
 /// Hooks the calls that change files in a static or Go program's own code.
 pub fn in_program(text: core::ops::Range<u64>, is_go: bool) -> i64 {
-    want(files::CALLS);
+    want(FILE_CALLS);
     if !is_go {
         want(&[libc::SYS_rt_sigaction]);
         signals::wrap(libc::SIGTERM);

@@ -54,6 +54,15 @@ fn a_waiting_connection_with_a_descriptor_in_flight_is_refused_by_name_and_unhar
 }
 
 #[test]
+fn an_io_uring_that_has_made_a_directory_is_refused_by_name() {
+    let sandbox = Sandbox::with_program(UNSAVABLE);
+    let mut job = Job::protect(&sandbox, "-- ./job io_uring");
+    job.advance();
+    sandbox.run("ckpt checkpoint ck").exits(1).says("io_uring").says("MKDIRAT");
+    job.advance();
+}
+
+#[test]
 fn a_container_runtime_is_refused_at_launch() {
     Sandbox::new().run("ckpt-run -- apptainer exec image.sif true").exits(REFUSED).says("inside");
 }

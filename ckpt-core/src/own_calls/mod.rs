@@ -1,0 +1,182 @@
+//! Finds the system calls that programs and libraries make by instructions of their own, for the agent to hook.
+//!
+//! It matters only once there is a checkpoint to go back to. So each checkpoint looks at the code that is mapped, and
+//! after the first the agent asks about each program that starts and each library that is loaded. A file is read once.
+
+mod elf;
+mod sites;
+
+use crate::agent::Agent;
+use crate::capture::lock;
+use crate::files::Stamp;
+use crate::proc::{self, Area, Memory};
+use crate::remote::{Call, Remote, data};
+use anyhow::{Context, Result};
+use ckpt_abi::Site;
+use ckpt_abi::arch::{JUMP_BYTES, OwnSite};
+use ckpt_abi::script::HOOK_OWN;
+use nix::unistd::Pid;
+use sites::Found;
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::RawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::sync::{Arc, LazyLock, Mutex};
+
+/// Code may change files in a way that cannot be journalled.
+#[derive(Debug, thiserror::Error)]
+#[error("ckpt cannot follow what it does to files: {0}")]
+pub struct Unhookable(pub String);
+
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    File(Stamp),
+    /// The device, inode and address of a mapping whose file has no name.
+    Mapping([u64; 3]),
+}
+
+static KNOWN: LazyLock<Mutex<HashMap<Key, Arc<[Found]>>>> = LazyLock::new(Mutex::default);
+
+fn remembered(key: Key, find: impl FnOnce() -> Option<Vec<Found>>) -> Option<Arc<[Found]>> {
+    if let Some(found) = lock(&KNOWN).get(&key) {
+        return Some(found.clone());
+    }
+    let found: Arc<[Found]> = find()?.into();
+    lock(&KNOWN).insert(key, found.clone());
+    Some(found)
+}
+
+fn is_named(path: &Path, prefixes: &[&str]) -> bool {
+    path.file_name().is_some_and(|name| prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)))
+}
+
+fn is_linker(path: &Path) -> bool {
+    is_named(path, &["ld-linux-", "ld-2."])
+}
+
+/// Nothing if the file cannot be read, or is not the one with this inode.
+fn in_file(path: &Path, inode: u64) -> Option<Arc<[Found]>> {
+    let status = path.metadata().ok().filter(|status| status.ino() == inode && status.is_file())?;
+    remembered(Key::File(Stamp::of(&status)), || {
+        let file = File::open(path).ok()?;
+        Some(sites::find(&|offset, bytes| file.read_exact_at(bytes, offset).ok(), is_linker(path)))
+    })
+}
+
+/// For a file that has been removed or replaced. The code is read as it was before the agent hooked any of it.
+fn in_memory(area: &Area, areas: &[Area], memory: &Memory, agent: Option<&Agent>) -> Option<Arc<[Found]>> {
+    let read = |mut offset: u64, mut bytes: &mut [u8]| {
+        while !bytes.is_empty() {
+            let same_file = areas.iter().filter(|part| (part.device, part.inode) == (area.device, area.inode));
+            let has_it = |part: &&Area| (part.offset..part.offset + part.span.length()).contains(&offset);
+            let part = same_file.filter(has_it).max_by_key(|part| part.protection & libc::PROT_EXEC)?;
+            let address = part.span.start + (offset - part.offset);
+            let piece = bytes.split_off_mut(..bytes.len().min((part.span.end - address) as usize))?;
+            memory.0.read_exact_at(piece, address).ok()?;
+            for site in agent.iter().flat_map(|agent| &agent.sites) {
+                for index in (0..JUMP_BYTES as u64).filter(|index| site.start + index >= address) {
+                    if let Some(byte) = piece.get_mut((site.start + index - address) as usize) {
+                        *byte = memory.get(site.copy + index).ok()?;
+                    }
+                }
+            }
+            offset += piece.len() as u64;
+        }
+        Some(())
+    };
+    remembered(Key::Mapping([area.device, area.inode, area.span.start]), || {
+        Some(sites::find(&read, is_linker(&area.name)))
+    })
+}
+
+/// The sites that have yet to be hooked, for each mapping that has some: of the file with the inode `only`, or of all.
+fn plan(
+    areas: &[Area],
+    only: Option<u64>,
+    agent: Option<&Agent>,
+    from_memory: impl Fn(&Area) -> Option<Arc<[Found]>>,
+) -> Result<Vec<Vec<OwnSite>>, Unhookable> {
+    let is_code =
+        |area: &&Area| area.inode != 0 && !area.shared && area.protection == libc::PROT_READ | libc::PROT_EXEC;
+    // The agent knows glibc's own sites.
+    let is_glibc = |area: &Area| is_named(&area.name, &["libc.so.6", "libc-2.", "libpthread.so.0", "libpthread-2."]);
+    let is_wanted =
+        |area: &&Area| only.is_none_or(|inode| inode == area.inode) && !is_glibc(area) && !Agent::maps(area);
+    let mut plan = Vec::new();
+    for area in areas.iter().filter(is_code).filter(is_wanted) {
+        let (found, mut sites) = (in_file(&area.name, area.inode).or_else(|| from_memory(area)), Vec::new());
+        for Found { offset, site } in found.iter().flat_map(|found| found.iter()) {
+            let address = area.span.start.wrapping_sub(area.offset).wrapping_add(*offset);
+            if !area.span.contains(address) || agent.is_some_and(|agent| agent.site(address).is_some()) {
+                continue;
+            }
+            let site = site.filter(|site| area.span.contains(address - u64::from(site.length))).ok_or_else(|| {
+                Unhookable(format!("the system call at offset {offset:#x} of {} cannot be hooked", area.name.display()))
+            })?;
+            sites.push(OwnSite { address, text: [area.span.start, area.span.end], ..site });
+        }
+        plan.extend(sites.chunks(OwnSite::AT_ONCE).map(<[_]>::to_vec));
+    }
+    Ok(plan)
+}
+
+/// Hooks all that a parked process has mapped.
+pub fn hook(remote: &mut Remote, areas: &[Area]) -> Result<()> {
+    let agent = Some(&remote.agent);
+    let plan = plan(areas, None, agent, |area| in_memory(area, areas, &remote.memory, agent))?;
+    if plan.is_empty() {
+        return Ok(());
+    }
+    let calls = plan.iter().map(|sites| Call::new("hook", HOOK_OWN, vec![data(sites.as_slice()), sites.len().into()]));
+    let replies = remote.run(calls.map(Call::may_fail));
+    remote.agent = Agent::at(&remote.memory, remote.agent.address)?;
+    let failure = replies?.iter().zip(&plan).find(|(reply, _)| reply.ok().is_none()).map(|(reply, sites)| {
+        let area = areas.iter().find(|area| area.span.start == sites[0].text[0]).context("a mapping has gone")?;
+        Err(failed(&area.name, -reply.result as i32).into())
+    });
+    failure.unwrap_or(Ok(()))
+}
+
+/// False for a site whose library has been unloaded.
+pub fn is_in_place(site: &Site, memory: &Memory) -> bool {
+    let distance = site.copy.wrapping_sub(site.start + JUMP_BYTES as u64) as u32;
+    site.number & Site::OWN == 0 || memory.get(site.start + 1).is_ok_and(|found: u32| found == distance)
+}
+
+/// Whether the program or a library has calls of its own that may change files.
+pub fn has_some(agent: &Agent) -> bool {
+    agent.sites.iter().any(|site| site.number & (Site::OWN | Site::LINKER) == Site::OWN)
+}
+
+/// For the error that the agent has given.
+pub fn failed(file: &Path, error: i32) -> Unhookable {
+    let cause = match error {
+        libc::ENOSPC => "there are too many",
+        libc::EILSEQ => "its code differs from the file's",
+        error => nix::Error::from_raw(error).desc(),
+    };
+    Unhookable(format!("the system calls of {} cannot be hooked: {cause}", file.display()))
+}
+
+/// What a running process is to hook: in the library that it has just mapped from `library`, or else in all its code.
+pub fn newly_loaded(process: Pid, library: Option<RawFd>) -> Result<Vec<Vec<OwnSite>>, Unhookable> {
+    // The first thread may have exited, and with it the process's descriptors and mappings in `/proc`.
+    let others = std::iter::once_with(|| proc::threads(process)).flatten();
+    let mut tasks = [process].into_iter().chain(others);
+    let (task, only) = match library {
+        None => (process, None),
+        Some(fd) => {
+            let path = |task| proc::path(task, &format!("fd/{fd}"));
+            let Some((task, status)) = tasks.find_map(|task| Some((task, path(task).metadata().ok()?))) else {
+                return Ok(Vec::new());
+            };
+            if in_file(&path(task), status.ino()).is_some_and(|found| found.is_empty()) {
+                return Ok(Vec::new());
+            }
+            (task, Some(status.ino()))
+        }
+    };
+    let areas = proc::areas(task, "maps").unwrap_or_default();
+    plan(&areas, only, None, |area| in_memory(area, &areas, &Memory::open(task).ok()?, None))
+}

@@ -1,0 +1,48 @@
+//! Has the programs and libraries that a running job takes up hooked, where their system calls bypass a shared libc.
+
+use super::Shared;
+use super::notices::answer;
+use ckpt_abi::arch::OwnSite;
+use ckpt_abi::notice::{LOADED, Notice};
+use ckpt_core::capture::lock;
+use ckpt_core::freeze::{describe, hook_next_program};
+use ckpt_core::own_calls::{self, Unhookable};
+use ckpt_core::{proc, sys};
+use nix::unistd::Pid;
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::Receiver;
+use zerocopy::IntoBytes;
+
+/// A process, its thread that is about to start a static or Go program, and the connection on which that waits.
+pub type Start = (Pid, i32, OwnedFd);
+
+/// This has a thread of its own, since a program may send notices before it can be hooked.
+pub fn follow_starts(starts: Receiver<Start>, shared: &Shared) {
+    for (process, caller, socket) in starts {
+        let is_caller = |thread: &Pid| proc::inner_id(*thread).is_ok_and(|inner| inner == caller);
+        let thread = proc::threads(process).into_iter().find(is_caller).unwrap_or(process);
+        let hooked = hook_next_program(process, thread, &shared.job.preload.settings, || answer(&socket));
+        hooked.unwrap_or_else(|cause| lose_track(process, cause, shared));
+    }
+}
+
+/// Deals with `LOADED` and `UNHOOKED`. Before the first checkpoint there is nothing to journal.
+pub fn hear(process: Pid, notice: Notice, socket: &OwnedFd, shared: &Shared) {
+    if !lock(&shared.witness).journal.has_begun() {
+        return;
+    }
+    let plan = match notice.kind {
+        LOADED => own_calls::newly_loaded(process, Some(notice.detail).filter(|fd| *fd >= 0)),
+        _ => Err(own_calls::failed("its code".as_ref(), notice.detail)),
+    };
+    let send = |sites: &Vec<OwnSite>| match sys::send(socket, sites.as_slice().as_bytes(), &[], libc::MSG_DONTWAIT) {
+        Err(nix::Error::EAGAIN) => Err(own_calls::failed("its code".as_ref(), libc::ENOSPC)),
+        _ => Ok(()),
+    };
+    plan.and_then(|plan| plan.iter().try_for_each(send)).unwrap_or_else(|cause| lose_track(process, cause, shared));
+}
+
+fn lose_track(process: Pid, cause: Unhookable, shared: &Shared) {
+    let cause = anyhow::Error::from(cause).context(describe(process));
+    shared.journalled(lock(&shared.witness).journal.lose_track(cause));
+}
