@@ -6,6 +6,7 @@ mod commands;
 mod context;
 mod events;
 mod files;
+mod full_disk;
 mod ipc;
 mod listing;
 mod locked_down;

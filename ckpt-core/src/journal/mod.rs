@@ -18,8 +18,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 const LOG: &str = "log";
-/// An empty file, which can be made on a full disk, that marks a segment whose log is not complete.
+/// An empty file that marks a segment whose log is not complete.
 const BROKEN: &str = "broken";
+/// An empty file that is made early, and becomes that mark when no file can be made any more.
+const SPARE: &str = "spare";
 const CHECK_BYTES: usize = 8;
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -120,7 +122,7 @@ impl Entry {
     /// happened; anything else that is wrong is damage.
     fn read_all(segment: &Path) -> Result<Vec<(u64, Self)>> {
         if segment.extension().is_some_and(|extension| extension == BROKEN) {
-            bail!("the job changed its files when there was no room to record how, so they cannot be put back");
+            bail!("the job changed its files when ckpt could not record how, so they cannot be put back");
         }
         let log = segment.join(LOG);
         let bytes = match fs::read(&log) {
@@ -165,6 +167,9 @@ pub fn forget_before(dir: &Path, segment: u64) -> Result<()> {
     for (_, path) in segments(dir).into_iter().filter(|(number, _)| *number < segment) {
         let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
         removed.with_context(|| format!("cannot remove {}", path.display()))?;
+    }
+    if segment == u64::MAX {
+        _ = fs::remove_file(dir.join(SPARE));
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Writes the journal, one announced change at a time. Only the first touch of a path in a segment costs anything.
 
 use super::appends::Appends;
-use super::{Appending, BROKEN, Entry, LOG, Was, digest, segments};
+use super::{Appending, BROKEN, Entry, LOG, SPARE, Was, digest, segments};
 use crate::files::{REWRITABLE_LIMIT, Stamp, open_own, sync_parent};
 use crate::types::Bytes;
 use anyhow::{Context, Result, ensure};
@@ -35,6 +35,8 @@ pub struct Recorder {
     copies: HashMap<Stamp, PathBuf>,
     digests: HashMap<Stamp, Bytes>,
     has_copies: bool,
+    /// The bytes that were free when that was last looked at.
+    free: u64,
 }
 
 struct Segment {
@@ -51,17 +53,19 @@ struct Segment {
 impl Recorder {
     pub fn new(dir: PathBuf) -> Self {
         Self {
+            has_copies: !segments(&dir).is_empty(),
             dir,
             segment: None,
             appends: Appends::default(),
             copies: HashMap::new(),
             digests: HashMap::new(),
-            has_copies: false,
+            free: 0,
         }
     }
 
     /// Records later changes in a new segment. The job must be standing still.
     pub fn begin(&mut self, number: u64) {
+        _ = private::create_dir(&self.dir).map(|()| create(&self.dir.join(SPARE)));
         let (saved, linked) = Default::default();
         let dir = self.dir.join(number.to_string());
         self.segment = Some(Segment { dir, log: None, unsynced: false, broken: false, count: 0, saved, linked });
@@ -190,9 +194,10 @@ impl Recorder {
         if let Some(segment) = &mut self.segment {
             (segment.broken, segment.log) = (true, None);
             let mark = segment.dir.with_added_extension(BROKEN);
-            _ = private::create_dir(&self.dir)
-                .map(|()| File::options().write(true).create_new(true).mode(0o600).open(&mark));
-            sync_parent(&mark);
+            if fs::rename(self.dir.join(SPARE), &mark).is_err() {
+                _ = private::create_dir(&self.dir).map(|()| create(&mark));
+            }
+            mark.ancestors().take(2).for_each(sync_parent);
             // Damage to a log is the next best mark.
             if !mark.exists() {
                 _ = fs::write(segment.dir.join(LOG), [u8::MAX; 8]);
@@ -205,17 +210,26 @@ impl Recorder {
         cause.context("cannot keep a way to undo the job's changes to files, so only a new checkpoint can be restarted")
     }
 
+    /// The bytes that are free, and how many of them are to be left for the job. Some file systems do not tell.
+    fn room(&self) -> Option<(u64, u64)> {
+        let system = nix::sys::statvfs::statvfs(self.dir.parent()?).ok().filter(|system| system.blocks() > 0)?;
+        let [free, size] =
+            [system.blocks_available(), system.blocks()].map(|n| n.saturating_mul(system.fragment_size()));
+        Some((free, ckpt_storage::reserve(size)))
+    }
+
     /// Fails unless `bytes` can be kept with as much again left for the job.
     fn ensure_room(&self, bytes: u64) -> Result<()> {
-        let Ok(system) = nix::sys::statvfs::statvfs(self.dir.parent().unwrap_or(&self.dir)) else { return Ok(()) };
-        let reserve = ckpt_storage::reserve(system.blocks() * system.fragment_size());
-        ensure!(system.blocks_available() * system.fragment_size() > 2 * bytes + reserve, "the disk is nearly full");
+        ensure!(self.room().is_none_or(|(free, reserve)| free > 2 * bytes + reserve), "the disk is nearly full");
         Ok(())
     }
 
-    /// The files that the job has removed or replaced must not be what fills its disk.
+    /// The files that the job has removed or replaced must not be what fills its disk. This is called at intervals, and
+    /// a job that writes fast would use up the reserve within one, so it acts two intervals ahead.
     pub fn yield_space(&mut self) -> Result<()> {
-        let Some(Err(error)) = self.has_copies.then(|| self.ensure_room(0)) else { return Ok(()) };
+        let Some((free, _)) = self.has_copies.then(|| self.room()).flatten() else { return Ok(()) };
+        let used = std::mem::replace(&mut self.free, free).saturating_sub(free);
+        let Err(error) = self.ensure_room(used) else { return Ok(()) };
         let files = segments(&self.dir).into_iter().filter_map(|(_, path)| fs::read_dir(path).ok()).flatten();
         let held: u64 = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum();
         if held < LARGE { Ok(()) } else { Err(self.give_up(error)) }
@@ -291,7 +305,7 @@ impl Recorder {
         let (stamp, place) = (Stamp::of(file), segment.dir.join(segment.count.to_string()));
         let linked = removing && fs::hard_link(path, &place).is_ok();
         if !linked && self.copies.get(&stamp).is_none_or(|earlier| fs::hard_link(earlier, &place).is_err()) {
-            let mut copy = File::options().write(true).create_new(true).mode(0o600).open(&place)?;
+            let mut copy = create(&place)?;
             let copied = open_own(path, libc::O_RDONLY)
                 .and_then(|mut source| std::io::copy(&mut source, &mut copy))
                 .and_then(|_| copy.sync_all());
@@ -307,6 +321,10 @@ impl Recorder {
         let digest = (!linked).then(|| digest(&place, u64::MAX)).transpose()?;
         Ok(Was::File { copy: segment.count, mode: file.mode(), stamp, digest })
     }
+}
+
+fn create(path: &Path) -> std::io::Result<File> {
+    File::options().write(true).create_new(true).mode(0o600).open(path)
 }
 
 impl Segment {
