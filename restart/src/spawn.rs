@@ -10,7 +10,7 @@ use ckpt_core::agent::Preload;
 use ckpt_core::arch::{self, RSEQ_SIGNATURE};
 use ckpt_core::contents::Loader;
 use ckpt_core::image::Image;
-use ckpt_core::memory::{Landing, Vdso};
+use ckpt_core::memory::{Landing, Pool, Vdso};
 use ckpt_core::proc;
 use ckpt_core::process::threads::{own_capabilities, set_own_capabilities};
 use ckpt_core::process::{Life, Live};
@@ -45,6 +45,7 @@ struct Nursery<'a> {
     loader: Loader<'a>,
     board: &'a Board,
     landings: &'a HashMap<TaskId, Landing>,
+    pool: &'a Pool,
     token: u64,
     chooses_ids: bool,
     /// All have been born; those that lead no group have joined theirs; all have.
@@ -63,6 +64,7 @@ pub fn spawn(
     observer: &mut dyn Observer,
 ) -> Result<Spawned> {
     let (family, vdso, listener) = (Family::plan(image), Vdso::own()?, Listener::new()?);
+    let pool = Pool::load(image, loader)?;
     let own: Vec<_> = proc::areas(Pid::this(), "maps")?.iter().map(|area| area.span).collect();
     let landings =
         image.live().map(|(process, live)| Ok((process.id, Landing::plan(&live.memory, loader, &own, &vdso)?)));
@@ -76,6 +78,7 @@ pub fn spawn(
         loader,
         board,
         landings: &landings,
+        pool: &pool,
         token,
         chooses_ids: true,
         barriers,
@@ -94,7 +97,7 @@ pub fn spawn(
         .map(drop)
     };
     let isolation = isolate(image.surroundings.clocks, highest_id, || {
-        next_id(image.surroundings.keeper.0).and_then(|()| start_keeper(true))
+        next_id(image.surroundings.keeper.0).and_then(|()| start_keeper(true)).map(|()| pool.release())
     })?;
     if let Isolation::Unavailable(why) = &isolation {
         check::without_namespace(image, why)?;
@@ -170,6 +173,7 @@ impl Nursery<'_> {
         // A process may look at the descriptors only of one that has no more capabilities than itself.
         set_own_capabilities(capabilities);
         let top = self.real(self.family.by_id[&self.image.surroundings.top]);
+        self.pool.release();
         std::mem::forget(self);
         _ = link.keep(top, preload, notices);
     }
@@ -235,7 +239,7 @@ impl Nursery<'_> {
     }
 
     fn load(&self, id: TaskId, live: &Live, landing: &Landing) -> Result<std::convert::Infallible> {
-        let restorer = live.numa.while_filling(id, || landing.load(&live.memory, &live.numa, self.loader))?;
+        let restorer = live.numa.while_filling(id, || landing.load((id, live), self.pool, self.loader))?;
         forget_rseq()?;
         close_all_but(&[]);
         // Starting a thread has made libc unblock its own signals.

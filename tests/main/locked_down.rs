@@ -97,6 +97,7 @@ host! {
     without_either, deny_both:
     two_crashes(threads / held_locks_stay_held),
     two_crashes(processes / forked_children_keep_their_own_memory),
+    two_crashes(processes / pages_stay_shared_since_a_fork),
     two_crashes(ipc / unix_listener_keeps_its_queue),
     two_crashes(rollback / changes_by_own_instructions_are_undone),
     two_crashes(rollback / reopened_log_has_each_line_once),

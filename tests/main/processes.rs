@@ -9,6 +9,7 @@ programs! {
     forked_children_keep_their_own_memory,
     groups_and_sessions_are_kept,
     orphans_stay_in_the_job,
+    pages_stay_shared_since_a_fork,
     pidfd_still_names_its_process,
     stopped_child_stays_stopped,
     zombies_can_still_be_waited_for,

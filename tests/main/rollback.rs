@@ -17,7 +17,7 @@ const OWN_CALLS: &str = "test-programs/rollback/changes_by_own_instructions_are_
 
 #[test]
 fn changes_by_own_instructions_are_undone_however_they_are_compiled() {
-    for flags in ["-O0", "-Os", "-no-pie", "-static-pie"] {
+    for flags in ["-O0", "-Os", "-no-pie", "-static-pie", "-fsanitize=undefined"] {
         let sandbox = Sandbox::new();
         sandbox.compile(OWN_CALLS, flags);
         two_crashes(&sandbox);

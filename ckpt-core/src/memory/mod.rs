@@ -2,9 +2,11 @@
 
 mod capture;
 mod pages;
+mod pool;
 mod restore;
 mod vdso;
 
+pub use pool::Pool;
 pub use restore::Landing;
 pub use vdso::Vdso;
 

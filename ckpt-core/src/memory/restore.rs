@@ -4,22 +4,23 @@
 //! the image uses. It then enters a copy of the agent there, and the supervisor has it unmap the rest of itself and move
 //! the pages into place. No byte is copied after it is decoded.
 
-use super::{AddressSpace, Backing, By, Mapping, Vdso};
+use super::{AddressSpace, Backing, By, Mapping, Pool, Vdso};
 use crate::agent::Flat;
 use crate::arch::USER_END;
 use crate::call;
 use crate::contents::{Content, Loader, load_in_place};
 use crate::files::FileId;
 use crate::proc;
-use crate::process::Policies;
+use crate::process::Live;
 use crate::remote::{Call, FDS_AT_ONCE, Remote, linked};
 use crate::restore::Restore;
-use crate::types::{HUGE_PAGE, PAGE, Span};
+use crate::types::{HUGE_PAGE, PAGE, Span, TaskId};
 use anyhow::{Context, Result, ensure};
 use ckpt_abi::Layout;
 use ckpt_abi::settings::SHARED_MEMORY;
 use libc::*;
 use nix::errno::Errno;
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsRawFd, RawFd};
 use zerocopy::IntoBytes;
@@ -40,7 +41,7 @@ pub struct Landing {
 }
 
 /// Huge pages make filling memory four times as fast, and are used where they add little to what the process held.
-fn fills_huge_pages(mapping: &Mapping, content: &Content) -> bool {
+pub(super) fn fills_huge_pages(mapping: &Mapping, content: &Content) -> bool {
     let touched: HashSet<u64> = content.extents.iter().map(|extent| extent.window.start / HUGE_PAGE).collect();
     mapping.resident >= 2 * HUGE_PAGE
         && touched.len() as u64 * HUGE_PAGE <= mapping.resident + mapping.resident / 8 + 2 * HUGE_PAGE
@@ -82,36 +83,30 @@ impl Landing {
     }
 
     /// Runs in the fork: decodes the memory, and gives the restorer to enter.
-    pub fn load(&self, space: &AddressSpace, numa: &Policies, loader: Loader) -> Result<Layout> {
+    pub fn load(&self, (process, live): (TaskId, &Live), pool: &Pool, loader: Loader) -> Result<Layout> {
         let mut targets = Vec::new();
         for (index, (start, huge)) in &self.places {
-            let mapping = &space.mappings[*index];
+            let mapping = &live.memory.mappings[*index];
+            let (content, place) = (
+                loader.get(mapping.content.context("a mapping has no pages")?)?,
+                Span::at(*start, mapping.span.length()),
+            );
+            ensure!(lies_within(content, mapping), "the image has pages outside their mapping");
             // A large reservation that could not be written was never counted against the memory limit.
             let unreserved =
                 if mapping.protection & PROT_WRITE == 0 && mapping.span.length() > 1 << 30 { MAP_NORESERVE } else { 0 };
-            map_new(Span::at(*start, mapping.span.length()), mapping.map_flags() | unreserved)?;
-            numa.prepare(mapping.span, *start);
-            if *huge && !always_huge() {
-                // SAFETY: the mapping has just been made.
-                unsafe { madvise(*start as *mut _, mapping.span.length() as usize, MADV_HUGEPAGE) };
+            map_new(place, mapping.map_flags() | unreserved)?;
+            live.numa.prepare(mapping.span, *start);
+            if *huge {
+                advise_huge(place);
             }
-            targets.extend(
-                mapping
-                    .content
-                    .map(|id| loader.get(id))
-                    .transpose()?
-                    .map(|content| (content, start.wrapping_sub(mapping.span.start), *huge)),
-            );
-            let inside = |content: &Content| {
-                content.extents.iter().flat_map(|extent| extent.window.runs()).all(|(address, bytes)| {
-                    mapping.span.contains(address) && address + bytes.len() as u64 <= mapping.span.end
-                })
-            };
-            ensure!(
-                targets.last().is_some_and(|(content, ..)| inside(content)),
-                "the image has pages outside their mapping"
-            );
+            // SAFETY: the place has just been mapped, and no fork that loads memory releases the pool.
+            let rest = unsafe { pool.take((process, *index), mapping.span, content, *start) }?;
+            let rest = rest.map_or(Cow::Borrowed(content), Cow::Owned);
+            loader.meter.advance(content.bytes() - rest.bytes());
+            targets.push((rest, start.wrapping_sub(mapping.span.start), *huge));
         }
+        let mut targets: Vec<_> = targets.iter().map(|(content, shift, huge)| (&**content, *shift, *huge)).collect();
         // The store is read in the order in which it was written.
         targets.sort_by_key(|(content, ..)| content.extents.first().map(|extent| extent.window));
         let flat = Flat::at(self.restorer.start)?;
@@ -123,6 +118,18 @@ impl Landing {
             Errno::result(mprotect(flat.text.start as *mut _, flat.text.length() as usize, PROT_READ | PROT_EXEC))?;
         }
         Ok(flat.layout)
+    }
+}
+
+pub(super) fn lies_within(content: &Content, mapping: &Mapping) -> bool {
+    let mut runs = content.extents.iter().flat_map(|extent| extent.window.runs());
+    runs.all(|(address, bytes)| mapping.span.contains(address) && address + bytes.len() as u64 <= mapping.span.end)
+}
+
+pub(super) fn advise_huge(span: Span) {
+    if !always_huge() {
+        // SAFETY: the advice changes no byte of memory.
+        unsafe { madvise(span.start as *mut _, span.length() as usize, MADV_HUGEPAGE) };
     }
 }
 

@@ -124,6 +124,10 @@ impl Policies {
         Ok(Self { nodes, threads: ids.zip(of_threads).filter(|(_, policy)| *policy != given).collect(), mappings })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.threads.is_empty() && self.mappings.is_empty()
+    }
+
     /// Runs `fill` under the first thread's policy, as a program started by `numactl` has filled its memory.
     pub fn while_filling<T>(&self, process: TaskId, fill: impl FnOnce() -> T) -> T {
         let Some((_, policy)) = self.threads.iter().find(|(thread, _)| *thread == process) else { return fill() };
