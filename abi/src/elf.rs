@@ -3,8 +3,17 @@
 use zerocopy::FromBytes;
 
 pub const HEAD_BYTES: usize = 4096;
+/// How the file names of glibc's parts start. Before 2.34, libpthread has its own copies of some calls.
+pub const GLIBC_NAMES: &[&[u8]] = &[b"libc.so.6", b"libc-2.", b"libpthread.so.0", b"libpthread-2."];
+pub const LINKER_NAMES: &[&[u8]] = &[b"ld-linux-", b"ld-2."];
 const PT_INTERP: u32 = 3;
 const PT_NOTE: u32 = 4;
+
+/// Whether a file's name starts with one of `prefixes`.
+pub fn is_named(path: &[u8], prefixes: &[&[u8]]) -> bool {
+    let name = path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
+}
 
 /// Go's linker leaves a note there.
 pub fn is_go(head: &[u8]) -> bool {

@@ -1,6 +1,7 @@
 //! What the supervisor tells every agent of a job. It writes this into the file that new programs preload, and into
 //! each process that it restores.
 
+use crate::arch::OwnSite;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 #[repr(C)]
@@ -10,6 +11,7 @@ pub struct Settings {
     pub supervisor: u64,
     /// Nonzero once there may be a checkpoint to go back to.
     pub journals: u64,
+    pub examined: Examined,
     /// Nonzero if process and thread ids differ from those that the job knows.
     pub translate_ids: u64,
     /// Nonzero if the ids of System V objects do.
@@ -26,6 +28,31 @@ pub struct Settings {
     pub directory: [[u8; 256]; 2],
     /// The old and the new path of each directory that has moved, each ended by a zero. The first that fits is used.
     pub moves: [u8; 2048],
+}
+
+/// What the supervisor has found in files of code. A program that has only these need not ask it when it starts.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Examined {
+    /// The [`identity`](Self::identity) of each file that has nothing to hook, at its [`slot`](Self::slot).
+    pub clean: [u64; Self::SLOTS],
+    /// That of a dynamic linker, which is written after its sites.
+    pub linker: u64,
+    /// Their addresses count from the first page of its code. Those that are not used have no length.
+    pub linker_sites: [OwnSite; 4],
+}
+
+impl Examined {
+    const SLOTS: usize = 256;
+
+    /// Of a file's device, inode, size and time of change in nanoseconds.
+    pub fn identity(status: [u64; 4]) -> u64 {
+        status.into_iter().fold(1, |hash, word| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    }
+
+    pub fn slot(identity: u64) -> usize {
+        (identity >> 40) as usize % Self::SLOTS
+    }
 }
 
 /// The second of the two environment entries that carry the agent into a new program; the first is `LD_PRELOAD`.

@@ -195,10 +195,14 @@ impl Preload {
         data.map(|data| address - data.p_vaddr + data.p_offset).context("the agent has no settings")
     }
 
-    /// Has the programs that start from now on ask which of their own system calls to hook.
+    /// Changes a part of the settings, at this offset within them, for the programs that start from now on.
+    pub(crate) fn amend(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.file.write_all_at(bytes, Self::settings_place()? + offset as u64).context("cannot write the agent's file")
+    }
+
+    /// Has those programs find out which of their own system calls to hook.
     pub fn begin_journalling(&self) -> Result<()> {
-        let place = Self::settings_place()? + offset_of!(Settings, journals) as u64;
-        self.file.write_all_at(1u64.as_bytes(), place).context("cannot write the agent's file")
+        self.amend(offset_of!(Settings, journals), 1u64.as_bytes())
     }
 
     /// Writes the agent with its settings and aliases.

@@ -2,6 +2,7 @@
 
 use crate::arch;
 use crate::sys::string;
+use ckpt_abi::elf::{GLIBC_NAMES, LINKER_NAMES, is_named};
 use core::ops::Range;
 use core::slice;
 use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Sym};
@@ -40,30 +41,35 @@ pub struct Library {
     names: u64,
 }
 
-/// The loaded objects whose file names start with one of `prefixes`.
-pub fn libraries(prefixes: &[&[u8]]) -> impl Iterator<Item = Library> {
+fn link_maps() -> impl Iterator<Item = &'static LinkMap> {
     // SAFETY: the symbol is weak, so its address is null under any linker but glibc's. That keeps the list whole at
     // every instruction, and no other thread runs while the agent reads it.
     unsafe {
         let first = core::hint::black_box(&raw const _r_debug).as_ref().and_then(|debug| debug.first.as_ref());
         core::iter::successors(first, |map| map.next.as_ref())
-            .filter(|map| {
-                let name = string(map.name).rsplit(|byte| *byte == b'/').next().unwrap_or_default();
-                prefixes.iter().any(|prefix| name.starts_with(prefix))
-            })
-            .filter_map(|map| Library::at(map.base, map.dynamic))
     }
+}
+
+/// The path of each loaded object, still followed by its zero. The program's own is empty.
+pub fn paths() -> impl Iterator<Item = &'static [u8]> {
+    // SAFETY: the linker keeps each name for as long as its object.
+    link_maps().map(|map| unsafe { string(map.name) })
+}
+
+/// The loaded objects whose file names start with one of `prefixes`.
+pub fn libraries(prefixes: &[&[u8]]) -> impl Iterator<Item = Library> {
+    let named = link_maps().zip(paths()).filter(|(_, path)| is_named(path, prefixes));
+    // SAFETY: the linker has loaded each.
+    named.filter_map(|(map, _)| unsafe { Library::at(map.base, map.dynamic) })
 }
 
 /// glibc's dynamic linker, if that is the one in use.
 pub fn linker() -> impl Iterator<Item = Library> {
-    libraries(&[b"ld-linux-", b"ld-2."])
+    libraries(LINKER_NAMES)
 }
 
-/// Before glibc 2.34, libpthread has its own copies of some calls.
 pub fn c_libraries() -> impl Iterator<Item = Library> {
-    libraries(&[b"libc.so.6", b"libc-2.", b"libpthread.so.0", b"libpthread-2."])
-        .filter(|library| arch::in_reach(library.base, arch::layout()))
+    libraries(GLIBC_NAMES).filter(|library| arch::in_reach(library.base, arch::layout()))
 }
 
 impl Library {

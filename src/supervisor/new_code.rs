@@ -32,7 +32,7 @@ pub fn hear(process: Pid, notice: Notice, socket: &OwnedFd, shared: &Shared) {
         return;
     }
     let plan = match notice.kind {
-        LOADED => own_calls::newly_loaded(process, Some(notice.detail).filter(|fd| *fd >= 0)),
+        LOADED => own_calls::newly_loaded(process, Some(notice.detail).filter(|fd| *fd >= 0), &shared.job.preload),
         _ => Err(own_calls::failed("its code".as_ref(), notice.detail)),
     };
     let send = |sites: &Vec<OwnSite>| match sys::send(socket, sites.as_slice().as_bytes(), &[], libc::MSG_DONTWAIT) {

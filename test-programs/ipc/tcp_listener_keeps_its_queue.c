@@ -20,10 +20,10 @@ int main(void) {
     char *bytes = map_noise(LARGE_BYTES, 0);
     for (;;) {
         for (int i = 0; i < CLIENTS; i++) {
-            clients[i] = OK(socket(AF_INET, SOCK_STREAM, 0));
-            OK(connect(clients[i], &address, sizeof address));
+            clients[i] = OK(socket(AF_INET, SOCK_STREAM | (i == SILENT ? SOCK_NONBLOCK : 0), 0));
+            CHECK(connect(clients[i], &address, sizeof address) == -(i == SILENT));
+            UNTIL(readable(listener));
         }
-        OK(fcntl(clients[SILENT], F_SETFL, O_NONBLOCK));
         watch(epoll, clients[SILENT], EPOLLIN, 7);
         fill(bytes, LARGE_BYTES, stage);
         CHECK(write(clients[LARGE], bytes, LARGE_BYTES) == LARGE_BYTES);
@@ -33,7 +33,8 @@ int main(void) {
         close(clients[GONE]);
         if (!next_stage())
             return passed();
-        CHECK(next_event(epoll) == 0);
+        CHECK(next_event(epoll) == 0 && connect(clients[SILENT], &address, sizeof address) == 0);
+        FAILS(connect(clients[URGENT], &address, sizeof address), EISCONN);
         for (int i = 0; i < CLIENTS; i++) {
             CHECK(readable(listener));
             servers[i] = OK(accept(listener, &from, &(socklen_t){sizeof from}));

@@ -1,6 +1,9 @@
 //! Kernel objects that processes share.
 
-use crate::harness::{programs, two_crashes};
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+
+use crate::harness::{Job, Sandbox, checkpoint_storms, programs, two_crashes};
 
 programs! {
     two_crashes:
@@ -27,4 +30,23 @@ programs! {
     udp_inside_the_job_keeps_its_datagrams,
     unix_connections_keep_their_names,
     unix_listener_keeps_its_queue,
+}
+
+programs! {
+    checkpoint_storms:
+    waiting_connections_come_and_go,
+}
+
+#[test]
+fn a_caller_from_outside_is_left_in_the_queue_and_named_by_the_restart() {
+    let sandbox = Sandbox::with_program("test-programs/ipc/unix_connections_keep_their_names.c");
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    let folder = std::fs::File::open(sandbox.path("")).unwrap();
+    let mut caller = UnixStream::connect(ckpt_core::proc::own(&folder).join("open")).unwrap();
+    caller.write_all(b"question").unwrap();
+    job.checkpoint();
+    caller.set_nonblocking(true).unwrap();
+    assert_eq!(caller.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    job.crash();
+    job.finish().says("waited at open are gone: 1");
 }

@@ -46,6 +46,13 @@ fn own_instructions_of_libraries_that_are_loaded_after_a_checkpoint_are_followed
 }
 
 #[test]
+fn own_instructions_of_a_library_that_a_familiar_program_loads_are_followed() {
+    let sandbox = with_latecomers(OWN_CALLS);
+    sandbox.write("again", "");
+    lose_a_stage_twice(&mut Job::protect(&sandbox, "-- ./job"));
+}
+
+#[test]
 fn own_instructions_of_a_program_whose_file_is_removed_are_followed() {
     let sandbox = Sandbox::with_program(OWN_CALLS);
     let mut job = Job::protect(&sandbox, "-- ./job");

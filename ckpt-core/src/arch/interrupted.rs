@@ -233,6 +233,12 @@ impl Position {
         let args = self.registers.arguments();
         let Some(call) = self.call.as_mut() else { return Ok(()) };
         let Some(Timeout::Socket(name)) = timeout(call.number, &args) else { return Ok(()) };
+        // The connection has been made meanwhile. A restart makes it again, and the call would then fail.
+        let has_peer = || remote.one(call!(SYS_getpeername, args[0], room(128), data(&128u32)).may_fail());
+        if call.number == SYS_connect && has_peer()?.ok().is_some() && is_stream(remote, args[0])? {
+            (self.registers[RAX], self.call) = (0, None);
+            return Ok(());
+        }
         if call.restarts && call.done == 0 {
             return Ok(());
         }
@@ -398,6 +404,11 @@ impl Unfinished {
         registers[RCX] = agent.layout.finish + SYSCALL_BYTES;
         Ok(Some(registers))
     }
+}
+
+fn is_stream(remote: &Remote, socket: u64) -> Result<bool> {
+    let kind = remote.one(call!(SYS_getsockopt, socket, SOL_SOCKET, SO_TYPE, room(4), data(&4u32)))?;
+    Ok(kind.get::<i32>() == SOCK_STREAM)
 }
 
 /// Reads of these devices are short only when a signal comes, and programs rely on that.

@@ -6,7 +6,7 @@
 mod elf;
 mod sites;
 
-use crate::agent::Agent;
+use crate::agent::{Agent, Preload};
 use crate::capture::lock;
 use crate::files::Stamp;
 use crate::proc::{self, Area, Memory};
@@ -14,15 +14,20 @@ use crate::remote::{Call, Remote, data};
 use anyhow::{Context, Result};
 use ckpt_abi::Site;
 use ckpt_abi::arch::{JUMP_BYTES, OwnSite};
+use ckpt_abi::elf::{GLIBC_NAMES, LINKER_NAMES, is_named};
 use ckpt_abi::script::HOOK_OWN;
+use ckpt_abi::settings::{Examined, Settings};
 use nix::unistd::Pid;
 use sites::Found;
 use std::collections::HashMap;
 use std::fs::File;
+use std::mem::offset_of;
 use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, Once};
+use zerocopy::{FromZeros, IntoBytes};
 
 /// Code may change files in a way that cannot be journalled.
 #[derive(Debug, thiserror::Error)]
@@ -47,18 +52,23 @@ fn remembered(key: Key, find: impl FnOnce() -> Option<Vec<Found>>) -> Option<Arc
     Some(found)
 }
 
-fn is_named(path: &Path, prefixes: &[&str]) -> bool {
-    path.file_name().is_some_and(|name| prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)))
+fn is_linker(path: &Path) -> bool {
+    is_named(path.as_os_str().as_bytes(), LINKER_NAMES)
 }
 
-fn is_linker(path: &Path) -> bool {
-    is_named(path, &["ld-linux-", "ld-2."])
+/// Whether a mapping is a file's code that the agent does not know by itself.
+fn is_foreign_code(area: &Area) -> bool {
+    let is_code = area.inode != 0 && !area.shared && area.protection == libc::PROT_READ | libc::PROT_EXEC;
+    is_code && !is_named(area.name.as_os_str().as_bytes(), GLIBC_NAMES) && !Agent::maps(area)
+}
+
+fn stamp(path: &Path, inode: u64) -> Option<Stamp> {
+    path.metadata().ok().filter(|status| status.ino() == inode && status.is_file()).map(|status| Stamp::of(&status))
 }
 
 /// Nothing if the file cannot be read, or is not the one with this inode.
 fn in_file(path: &Path, inode: u64) -> Option<Arc<[Found]>> {
-    let status = path.metadata().ok().filter(|status| status.ino() == inode && status.is_file())?;
-    remembered(Key::File(Stamp::of(&status)), || {
+    remembered(Key::File(stamp(path, inode)?), || {
         let file = File::open(path).ok()?;
         Some(sites::find(&|offset, bytes| file.read_exact_at(bytes, offset).ok(), is_linker(path)))
     })
@@ -97,14 +107,8 @@ fn plan(
     agent: Option<&Agent>,
     from_memory: impl Fn(&Area) -> Option<Arc<[Found]>>,
 ) -> Result<Vec<Vec<OwnSite>>, Unhookable> {
-    let is_code =
-        |area: &&Area| area.inode != 0 && !area.shared && area.protection == libc::PROT_READ | libc::PROT_EXEC;
-    // The agent knows glibc's own sites.
-    let is_glibc = |area: &Area| is_named(&area.name, &["libc.so.6", "libc-2.", "libpthread.so.0", "libpthread-2."]);
-    let is_wanted =
-        |area: &&Area| only.is_none_or(|inode| inode == area.inode) && !is_glibc(area) && !Agent::maps(area);
     let mut plan = Vec::new();
-    for area in areas.iter().filter(is_code).filter(is_wanted) {
+    for area in areas.iter().filter(|area| is_foreign_code(area) && only.is_none_or(|inode| inode == area.inode)) {
         let (found, mut sites) = (in_file(&area.name, area.inode).or_else(|| from_memory(area)), Vec::new());
         for Found { offset, site } in found.iter().flat_map(|found| found.iter()) {
             let address = area.span.start.wrapping_sub(area.offset).wrapping_add(*offset);
@@ -160,7 +164,7 @@ pub fn failed(file: &Path, error: i32) -> Unhookable {
 }
 
 /// What a running process is to hook: in the library that it has just mapped from `library`, or else in all its code.
-pub fn newly_loaded(process: Pid, library: Option<RawFd>) -> Result<Vec<Vec<OwnSite>>, Unhookable> {
+pub fn newly_loaded(process: Pid, library: Option<RawFd>, preload: &Preload) -> Result<Vec<Vec<OwnSite>>, Unhookable> {
     // The first thread may have exited, and with it the process's descriptors and mappings in `/proc`.
     let others = std::iter::once_with(|| proc::threads(process)).flatten();
     let mut tasks = [process].into_iter().chain(others);
@@ -178,5 +182,35 @@ pub fn newly_loaded(process: Pid, library: Option<RawFd>) -> Result<Vec<Vec<OwnS
         }
     };
     let areas = proc::areas(task, "maps").unwrap_or_default();
-    plan(&areas, only, None, |area| in_memory(area, &areas, &Memory::open(task).ok()?, None))
+    let plan = plan(&areas, only, None, |area| in_memory(area, &areas, &Memory::open(task).ok()?, None))?;
+    // This only saves later programs from asking.
+    areas
+        .iter()
+        .filter(|area| only.is_none() && is_foreign_code(area))
+        .for_each(|area| _ = publish(area, &plan, preload));
+    Ok(plan)
+}
+
+/// Enters a mapping's file in the agents' table of [`Examined`] ones, if it is clean or a linker.
+fn publish(area: &Area, plan: &[Vec<OwnSite>], preload: &Preload) -> Option<()> {
+    let stamp = stamp(&area.name, area.inode)?;
+    let identity = Examined::identity([stamp.device, stamp.inode, stamp.size, stamp.changed as u64]);
+    let put = |field: usize, bytes: &[u8]| preload.amend(offset_of!(Settings, examined) + field, bytes).ok();
+    if !is_linker(&area.name) {
+        let is_clean = lock(&KNOWN).get(&Key::File(stamp))?.is_empty();
+        let slot = offset_of!(Examined, clean) + 8 * Examined::slot(identity);
+        return is_clean.then(|| put(slot, identity.as_bytes()))?;
+    }
+    let mut sites = Examined::new_zeroed().linker_sites;
+    let planned = plan.iter().find(|sites| sites[0].text[0] == area.span.start)?;
+    for (site, own) in sites.get_mut(..planned.len())?.iter_mut().zip(planned) {
+        *site = OwnSite { address: own.address - area.span.start, text: [0; 2], ..*own };
+    }
+    // A program that is starting may be reading the entry, so it is written once.
+    static LINKER: Once = Once::new();
+    LINKER.call_once(|| {
+        put(offset_of!(Examined, linker_sites), sites.as_bytes())
+            .and_then(|()| put(offset_of!(Examined, linker), identity.as_bytes()));
+    });
+    Some(())
 }

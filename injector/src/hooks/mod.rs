@@ -148,9 +148,7 @@ pub fn at_start() {
             }
         });
     }
-    if settings().journals != 0 {
-        own_calls::loaded(-1);
-    }
+    own_calls::at_start();
 }
 
 /// Hooks the calls that change files in a static or Go program's own code.

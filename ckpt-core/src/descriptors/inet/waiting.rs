@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use libc::*;
 use minicbor::{Decode, Encode};
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::socket::{self, Backlog, SockFlag};
 use procfs::net::{TcpNetEntry, TcpState};
 use std::net::SocketAddr;
@@ -49,6 +50,9 @@ pub struct Caller {
     /// Whether the client is shut for reading, and for writing.
     #[n(5)]
     shut: [bool; 2],
+    /// Whether `connect` has yet to tell the client of its success. It fails once it has.
+    #[n(6)]
+    untold: bool,
 }
 
 /// Whether a socket at `near` is on this node, given that one at `far` is.
@@ -168,9 +172,11 @@ impl Caller {
             sent: Bytes::default(),
             urgent: None,
             shut: [false, true],
+            untold: false,
         };
         if let Some(Held { fd, .. }) = client {
             caller.shut = [sys::ready(fd, POLLRDHUP, Duration::ZERO) & POLLRDHUP != 0, tcp_info(fd)?.0 != ESTABLISHED];
+            caller.untold = socket::connect(fd.as_raw_fd(), &in_family(to, caller.from)).is_ok();
         }
         caller.read(&accepted, client.map(|client| &client.fd))?;
         // Either way the connection is reset, which leaves nothing to keep its ports.
@@ -212,19 +218,19 @@ impl Caller {
         // What a crash has left of the old connection may still have its addresses.
         if self.connect(&client, to, listener).is_err() {
             client = new_socket(self.from, SOCK_STREAM)?;
-            dial(&client, to, listener)?;
+            self.dial(&client, to, listener)?;
         }
         self.send(&client).map(|()| client)
     }
 
     fn connect(&self, client: &OwnedFd, to: SocketAddr, listener: &OwnedFd) -> Result<()> {
         if socket::bind(client.as_raw_fd(), &in_family(self.from, self.from)) != Err(Errno::EADDRINUSE) {
-            return dial(client, to, listener);
+            return self.dial(client, to, listener);
         }
         // Connections to other places share the port, so only `connect` can choose it.
         let range = i32::from(self.from.port()).wrapping_mul(0x1_0001);
-        with_option(client, (IPPROTO_IP, IP_LOCAL_PORT_RANGE), range, || dial(client, to, listener))
-            .or_else(|_| dial(client, to, listener))
+        with_option(client, (IPPROTO_IP, IP_LOCAL_PORT_RANGE), range, || self.dial(client, to, listener))
+            .or_else(|_| self.dial(client, to, listener))
     }
 
     fn send(&self, client: &OwnedFd) -> Result<()> {
@@ -243,17 +249,25 @@ impl Caller {
         shut(client, self.shut[0], self.shut[1]);
         Ok(())
     }
-}
 
-/// Returns when the connection has its place in the queue. The client may be one that does not block.
-fn dial(client: &OwnedFd, to: SocketAddr, listener: &OwnedFd) -> Result<()> {
-    let (address, earlier) = (in_family(to, local(client)?), waiting(listener)?);
-    await_that(|| match socket::connect(client.as_raw_fd(), &address) {
-        Ok(()) | Err(Errno::EISCONN) => Ok(true),
-        Err(Errno::EINPROGRESS | Errno::EALREADY | Errno::EINTR) => Ok(false),
-        Err(error) => Err(error),
-    })?;
-    // Of several listeners on one port, another may have got it.
-    let shares_port = sys::option(listener, SOL_SOCKET, SO_REUSEPORT) == Ok(1);
-    Ok(await_that(|| Ok(shares_port || waiting(listener)? > earlier))?)
+    /// Returns when the connection has its place in the queue.
+    fn dial(&self, client: &OwnedFd, to: SocketAddr, listener: &OwnedFd) -> Result<()> {
+        let (address, earlier) = (in_family(to, local(client)?), waiting(listener)?);
+        let connect = || socket::connect(client.as_raw_fd(), &address);
+        let flags = OFlag::from_bits_retain(fcntl(client, FcntlArg::F_GETFL)?);
+        fcntl(client, FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
+        let begun = connect();
+        fcntl(client, FcntlArg::F_SETFL(flags))?;
+        if begun == Err(Errno::EINPROGRESS) {
+            let is_up = sys::ready(client, POLLOUT, PATIENCE) & (POLLOUT | POLLERR) == POLLOUT;
+            if !is_up || !self.untold {
+                connect()?;
+            }
+        } else {
+            begun?;
+        }
+        // Of several listeners on one port, another may have got it.
+        let shares_port = sys::option(listener, SOL_SOCKET, SO_REUSEPORT) == Ok(1);
+        Ok(await_that(|| Ok(shares_port || waiting(listener)? > earlier))?)
+    }
 }
