@@ -13,7 +13,8 @@ static in_port_t port_of(int fd) {
 
 int main(void) {
     struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}, from;
-    int listener = OK(socket(AF_INET, SOCK_STREAM, 0)), epoll = OK(epoll_create1(0)), clients[CLIENTS], servers[CLIENTS];
+    int listener = OK(socket(AF_INET, SOCK_STREAM, 0)), epoll = OK(epoll_create1(0));
+    int clients[CLIENTS], servers[CLIENTS];
     OK(bind(listener, &address, sizeof address));
     OK(listen(listener, CLIENTS - 1));
     address.sin_port = port_of(listener);

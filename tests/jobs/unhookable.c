@@ -3,7 +3,10 @@
 
 void work(int step) {
     long result = SYS_mkdir;
-    __asm__ volatile("jmp 1f; 1: syscall" : "+a"(result) : "D"(format("step%d", step)), "S"(0700) : "rcx", "r11", "memory");
+    __asm__ volatile("jmp 1f; 1: syscall"
+                     : "+a"(result)
+                     : "D"(format("step%d", step)), "S"(0700)
+                     : "rcx", "r11", "memory");
     CHECK(result == 0);
 }
 

@@ -130,7 +130,7 @@ impl Pool {
         Ok(())
     }
 
-    /// Runs in a fork: moves the common pages of a mapping to `start`, and gives what is left to decode, if it has some.
+    /// Runs in a fork: if a mapping has common pages, moves them to `start` and gives what is left to decode.
     ///
     /// # Safety
     /// The memory at `start` has been set aside for that mapping, and the pool has not been released.
