@@ -47,7 +47,8 @@ impl Agent {
         let [clock_gettime, _, _, count]: [u64; 4] =
             memory.get(layout.state + offset_of!(State, clock_gettime) as u64)?;
         let sites = memory.bytes(layout.state + offset_of!(State, sites) as u64, count as usize * size_of::<Site>())?;
-        let sites = sites.chunks(size_of::<Site>()).filter_map(|site| Site::read_from_bytes(site).ok()).collect();
+        let sites = sites.chunks(size_of::<Site>()).filter_map(|site| Site::read_from_bytes(site).ok());
+        let sites = sites.filter(|site| crate::own_calls::is_in_place(site, memory)).collect();
         Ok(Self { address, layout, sites, clock_gettime })
     }
 
@@ -189,6 +190,24 @@ impl Preload {
         proc::path(keeper, &format!("fd/{}", self.file.as_raw_fd()))
     }
 
+    /// Where the settings lie in the file.
+    fn settings_place() -> Result<u64> {
+        let address = Flat::at(0)?.layout.settings;
+        let segments = Elf::parse(LIBRARY)?.program_headers;
+        let data = segments.iter().find(|segment| segment.vm_range().contains(&(address as usize)));
+        data.map(|data| address - data.p_vaddr + data.p_offset).context("the agent has no settings")
+    }
+
+    /// Changes a part of the settings, at this offset within them, for the programs that start from now on.
+    pub(crate) fn amend(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.file.write_all_at(bytes, Self::settings_place()? + offset as u64).context("cannot write the agent's file")
+    }
+
+    /// Has those programs find out which of their own system calls to hook.
+    pub fn begin_journalling(&self) -> Result<()> {
+        self.amend(offset_of!(Settings, journals), 1u64.as_bytes())
+    }
+
     /// Writes the agent with its settings and aliases.
     pub fn publish(&mut self, keeper: Pid) -> Result<()> {
         let path = self.path(keeper);
@@ -200,20 +219,12 @@ impl Preload {
         }
         let table = (LIBRARY.len() as u64).next_multiple_of(PAGE);
         self.settings.aliases = [table, self.aliases.len() as u64];
-        for (bytes, offset) in
-            [(LIBRARY, 0), (self.settings.as_bytes(), settings_offset()?), (self.aliases.as_bytes(), table)]
-        {
+        let place = Self::settings_place()?;
+        for (bytes, offset) in [(LIBRARY, 0), (self.settings.as_bytes(), place), (self.aliases.as_bytes(), table)] {
             self.file.write_all_at(bytes, offset).context("cannot write the agent's file")?;
         }
         Ok(())
     }
-}
-
-/// Where the settings lie in the agent's file.
-fn settings_offset() -> Result<u64> {
-    let (address, segments) = (Flat::at(0)?.layout.settings, Elf::parse(LIBRARY)?.program_headers);
-    let data = segments.iter().find(|segment| segment.vm_range().contains(&(address as usize)));
-    data.map(|data| address - data.p_vaddr + data.p_offset).context("the agent has no settings")
 }
 
 /// The agent for a launcher and all that it starts. `words` are those of [`Settings::takeover`].
@@ -221,7 +232,7 @@ pub fn for_launcher(words: &[&[u8]]) -> Result<Vec<u8>> {
     let (mut settings, mut library, words) = (Settings::new_zeroed(), LIBRARY.to_vec(), words.join(&0));
     ensure!(words.len() + 2 <= settings.takeover.len(), "the paths of ckpt and of the job's directory are too long");
     settings.takeover[..words.len()].copy_from_slice(&words);
-    library[settings_offset()? as usize..][..size_of::<Settings>()].copy_from_slice(settings.as_bytes());
+    library[Preload::settings_place()? as usize..][..size_of::<Settings>()].copy_from_slice(settings.as_bytes());
     Ok(library)
 }
 

@@ -163,6 +163,7 @@ impl Checkpointer {
         let sharers = company.sharers();
         let mut staging = if then == Then::RunOn { Staging::for_job(job.keeper, sharers) } else { Staging::default() };
         let (mut saver, mut unsynced) = (Saver::new(&writer, meter), Unsynced::default());
+        job.preload.begin_journalling()?;
         company.prepared()?;
         let stopped_at = Instant::now();
         let frozen = self.freezer.freeze(job.keeper, &job.preload.settings)?;

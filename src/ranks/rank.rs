@@ -178,7 +178,7 @@ impl Member {
 
     pub fn preload(&self, notices: &Listener) -> Result<Preload> {
         let mut preload = Preload::new(notices.token, &self.ticket.job.home)?;
-        preload.diverts_launchers = false;
+        (preload.diverts_launchers, preload.settings.journals) = (false, self.ticket.segment.is_some().into());
         preload.follow(&PathMap::from(&self.ticket.job.moves[..])).map(|()| preload)
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The main thread does one thing at a time. Other threads only listen, and tell it what they hear.
 
+mod new_code;
 mod notices;
 mod ranks;
 mod signals;

@@ -1,11 +1,11 @@
 //! Answers the notices that the job's agents send. The job waits for each, so this thread does nothing else.
 
+use super::new_code::{self, Start};
 use super::{Event, Watch};
 use crate::ranks::hub::spawn;
 use crate::ranks::protocol::Failure;
-use ckpt_abi::notice::{LIBRARY, Notice, SHIM, START, STEP, TERMINATE};
+use ckpt_abi::notice::{LIBRARY, LOADED, Notice, SHIM, START, STEP, TERMINATE, UNHOOKED};
 use ckpt_core::capture::lock;
-use ckpt_core::freeze::hook_next_program;
 use ckpt_core::proc;
 use ckpt_core::sys::{self, Listener, Peer};
 use ckpt_mpi_coord::Link;
@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 use zerocopy::FromBytes;
 
@@ -21,7 +22,7 @@ use zerocopy::FromBytes;
 const HOLD: Duration = Duration::from_millis(300);
 const HOLD_POLL: u16 = 20;
 
-fn answer(socket: &OwnedFd) {
+pub fn answer(socket: &OwnedFd) {
     _ = sys::send(socket, &[0], &[], libc::MSG_DONTWAIT);
 }
 
@@ -50,7 +51,7 @@ fn serve_link(kind: u32, socket: OwnedFd, process: Pid, watch: &Watch) {
     }
 }
 
-pub fn serve(listener: &Listener, watch: &Arc<Watch>) {
+pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
     // Connections whose notices have yet to come.
     let mut connected: Vec<(OwnedFd, Peer)> = Vec::new();
     // Threads that wait with a `SIGTERM`.
@@ -83,9 +84,11 @@ pub fn serve(listener: &Listener, watch: &Arc<Watch>) {
                     continue;
                 }
                 Some((notice, _)) if notice.kind == START => {
-                    let is_caller = |thread: &Pid| proc::inner_id(*thread).is_ok_and(|inner| inner == notice.detail);
-                    let thread = proc::threads(peer.pid).into_iter().find(is_caller).unwrap_or(peer.pid);
-                    hook_next_program(peer.pid, thread, &watch.job.preload.settings, || answer(&socket));
+                    _ = starts.send((peer.pid, notice.detail, socket));
+                    continue;
+                }
+                Some((notice, _)) if matches!(notice.kind, LOADED | UNHOOKED) => {
+                    new_code::hear(peer.pid, notice, &socket, watch)
                 }
                 Some((notice, _)) if notice.kind == SHIM => give_shim(peer.pid, notice.detail),
                 Some((notice, _)) if [LIBRARY, STEP].contains(&notice.kind) => {

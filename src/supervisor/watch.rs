@@ -1,7 +1,7 @@
 //! What every supervisor does for the processes under its keeper: it hears their notices, relays signals, and waits for
 //! their end. These threads only listen, and tell the main thread what they hear.
 
-use super::{notices, signals};
+use super::{new_code, notices, signals};
 use crate::control::{Asker, Request};
 use crate::ranks::hub::{Hub, spawn};
 use crate::ranks::protocol::Order;
@@ -14,7 +14,7 @@ use ckpt_restart::Keeper;
 use std::process::ExitStatus;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 
 /// A job that has just been started or restored.
@@ -64,8 +64,9 @@ impl Watch {
         signals::hold_all()?;
         let (witness, terminating) = (Mutex::new(witness), AtomicBool::new(false));
         let watch = Arc::new(Self { job, keeper, witness, terminating, hub, steps, events });
-        let [hearing, relaying, waiting] = [(); 3].map(|()| watch.clone());
-        spawn("notices", move || notices::serve(&notices, &hearing))?;
+        let ([hooking, hearing, relaying, waiting], (starts, started)) = ([(); 4].map(|()| watch.clone()), channel());
+        spawn("starts", move || new_code::follow_starts(started, &hooking))?;
+        spawn("notices", move || notices::serve(&notices, &starts, &hearing))?;
         spawn("signals", move || signals::relay(&relaying))?;
         spawn("keeper", move || _ = waiting.events.send(Event::Ended(waiting.keeper.wait())))?;
         Ok(watch)

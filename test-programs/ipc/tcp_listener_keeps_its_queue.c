@@ -13,17 +13,18 @@ static in_port_t port_of(int fd) {
 
 int main(void) {
     struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}, from;
-    int listener = OK(socket(AF_INET, SOCK_STREAM, 0)), epoll = OK(epoll_create1(0)), clients[CLIENTS], servers[CLIENTS];
+    int listener = OK(socket(AF_INET, SOCK_STREAM, 0)), epoll = OK(epoll_create1(0));
+    int clients[CLIENTS], servers[CLIENTS];
     OK(bind(listener, &address, sizeof address));
     OK(listen(listener, CLIENTS - 1));
     address.sin_port = port_of(listener);
     char *bytes = map_noise(LARGE_BYTES, 0);
     for (;;) {
         for (int i = 0; i < CLIENTS; i++) {
-            clients[i] = OK(socket(AF_INET, SOCK_STREAM, 0));
-            OK(connect(clients[i], &address, sizeof address));
+            clients[i] = OK(socket(AF_INET, SOCK_STREAM | (i == SILENT ? SOCK_NONBLOCK : 0), 0));
+            CHECK(connect(clients[i], &address, sizeof address) == -(i == SILENT));
+            UNTIL(readable(listener));
         }
-        OK(fcntl(clients[SILENT], F_SETFL, O_NONBLOCK));
         watch(epoll, clients[SILENT], EPOLLIN, 7);
         fill(bytes, LARGE_BYTES, stage);
         CHECK(write(clients[LARGE], bytes, LARGE_BYTES) == LARGE_BYTES);
@@ -33,7 +34,8 @@ int main(void) {
         close(clients[GONE]);
         if (!next_stage())
             return passed();
-        CHECK(next_event(epoll) == 0);
+        CHECK(next_event(epoll) == 0 && connect(clients[SILENT], &address, sizeof address) == 0);
+        FAILS(connect(clients[URGENT], &address, sizeof address), EISCONN);
         for (int i = 0; i < CLIENTS; i++) {
             CHECK(readable(listener));
             servers[i] = OK(accept(listener, &from, &(socklen_t){sizeof from}));

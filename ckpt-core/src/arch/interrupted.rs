@@ -160,10 +160,10 @@ impl Transfer {
 /// The number of the call that a thread has just made, where nothing else tells it.
 fn number_from_code(registers: &Registers, agent: &Agent, memory: &Memory) -> Option<i64> {
     let instruction = registers[RIP] - SYSCALL_BYTES;
-    match agent.site(instruction).map(|site| site.number_offset().ok_or(site.number)) {
+    match agent.site(instruction).map(|site| site.number_offset().ok_or(site.call())) {
         _ if instruction == agent.layout.pass => Some(registers[RBX] as i64),
         Some(Ok(offset)) => memory.get(registers[RSP].wrapping_add_signed(offset)).ok(),
-        Some(Err(number)) => Some(number as i64),
+        Some(Err(number)) => number,
         None => {
             let code: [u8; SITE_BYTES] = memory.get(registers[RIP].checked_sub(SITE_BYTES as u64)?).ok()?;
             // `read` is call 0, for which compilers write `xor eax, eax`.
@@ -233,6 +233,12 @@ impl Position {
         let args = self.registers.arguments();
         let Some(call) = self.call.as_mut() else { return Ok(()) };
         let Some(Timeout::Socket(name)) = timeout(call.number, &args) else { return Ok(()) };
+        // The connection has been made meanwhile. A restart makes it again, and the call would then fail.
+        let has_peer = || remote.one(call!(SYS_getpeername, args[0], room(128), data(&128u32)).may_fail());
+        if call.number == SYS_connect && has_peer()?.ok().is_some() && is_stream(remote, args[0])? {
+            (self.registers[RAX], self.call) = (0, None);
+            return Ok(());
+        }
         if call.restarts && call.done == 0 {
             return Ok(());
         }
@@ -398,6 +404,11 @@ impl Unfinished {
         registers[RCX] = agent.layout.finish + SYSCALL_BYTES;
         Ok(Some(registers))
     }
+}
+
+fn is_stream(remote: &Remote, socket: u64) -> Result<bool> {
+    let kind = remote.one(call!(SYS_getsockopt, socket, SOL_SOCKET, SO_TYPE, room(4), data(&4u32)))?;
+    Ok(kind.get::<i32>() == SOCK_STREAM)
 }
 
 /// Reads of these devices are short only when a signal comes, and programs rely on that.

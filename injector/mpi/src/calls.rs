@@ -160,10 +160,15 @@ impl Mpi {
         let (kind, real) = function.handle(args, place);
         let handle = known_as(real).filter(|known| known.index().is_none()).unwrap_or_else(|| match kind {
             Kind::Group => self.add(kind, real, Recipe::Members(self.members(real))),
-            Kind::Info => self.add(kind, real, Recipe::Pairs(self.pairs(real))),
+            Kind::Info => self.add(kind, real, Recipe::Info),
             Kind::Comm => self.add_comm(real, function.subject(args).1, None),
             _ => self.add(kind, real, named_before.map_or(Recipe::Nothing, Recipe::Call)),
         });
+        match kind {
+            Kind::Info if handle.index().is_some() => self.read_info(handle),
+            Kind::Comm => self.add_hints(handle, function, args),
+            _ => {}
+        }
         dialect().write(kind, args[place], 0, handle);
     }
 
@@ -230,11 +235,8 @@ pub fn setting(function: &'static Function, args: &Args) -> Outcome {
 }
 
 pub fn change_info(function: &'static Function, args: &Args) -> Outcome {
-    let (mpi, (kind, info)) = (&mut enter(), function.handle(args, 0));
-    call_local(mpi, function, args)?;
-    let pairs = mpi.pairs(mpi.real(kind, info));
-    _ = mpi.object(info).map(|object| object.recipe = Recipe::Pairs(pairs));
-    SUCCESS
+    let mpi = &mut enter();
+    call_local(mpi, function, args).inspect(|_| mpi.read_info(function.handle(args, 0).1))
 }
 
 pub fn free(function: &'static Function, args: &Args) -> Outcome {

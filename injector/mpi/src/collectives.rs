@@ -104,6 +104,11 @@ pub fn shared_setting(function: &'static Function, args: &Args) -> Outcome {
     mpi.call_together(function, args, true).inspect(|_| mpi.remember(function, args))
 }
 
+pub fn set_hints(function: &'static Function, args: &Args) -> Outcome {
+    let mpi = &mut enter();
+    mpi.call_together(function, args, true).inspect(|_| mpi.add_hints(function.subject(args).1, function, args))
+}
+
 /// Frees a window, or closes a file.
 pub fn close(function: &'static Function, args: &Args) -> Outcome {
     let (mpi, (kind, handle)) = (&mut enter(), function.subject(args));

@@ -196,6 +196,7 @@ pub fn duplicate_comm(function: &'static Function, args: &Args) -> Outcome {
         mpi.wrap_request(function, args, prepared, Some(comm));
         comm
     };
+    mpi.add_hints(comm, function, args);
     attributes::copy_all(mpi, Kind::Comm, parent, comm, args[place])
 }
 

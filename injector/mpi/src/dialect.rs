@@ -70,6 +70,7 @@ pub enum Field {
 pub struct Errors {
     pub buffer: i32,
     pub request: i32,
+    pub truncated: i32,
     pub argument: i32,
     pub other: i32,
     pub in_status: i32,
@@ -148,6 +149,7 @@ impl Dialect {
             errors: Errors {
                 buffer: 1,
                 request: 19,
+                truncated: 14,
                 argument: 12,
                 other: 15,
                 in_status: 17,
@@ -194,6 +196,7 @@ impl Dialect {
             errors: Errors {
                 buffer: 1,
                 request: 7,
+                truncated: 15,
                 argument: 13,
                 other: 16,
                 in_status: 18,
@@ -273,6 +276,10 @@ impl Status {
 
     pub fn empty() -> Self {
         Self::default().with(Field::Source, dialect().any_source).with(Field::Tag, ANY_TAG)
+    }
+
+    pub fn from_nobody() -> Self {
+        Self::empty().with(Field::Source, dialect().null_process)
     }
 
     pub fn get(&self, field: Field) -> i32 {

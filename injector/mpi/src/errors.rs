@@ -1,5 +1,5 @@
-//! Error handlers. The guest's objects have the predefined ones; for the program's own they return the error, and the
-//! shim calls the handler once it has let go of the gate.
+//! Error handlers. The guest's objects all return their errors, since the shim makes other calls than the program has,
+//! and on other objects. The shim then calls the program's handler, once it has let go of the gate.
 
 use crate::dialect::{Handle, Kind, dialect};
 use crate::gate::enter;
@@ -50,13 +50,7 @@ pub fn raise(function: &Function, args: &Args, fault: Fault) -> i32 {
             handler.call(&words![&mut subject, &mut { fault.code }, name.as_c_str()]);
         }
         _ if errhandler == dialect.returning => {}
-        // The shim has found the error itself, or the guest would not have returned.
-        _ => {
-            eprintln!("{} has failed on rank {}: {}", function.name, mpi.rank, mpi.describe(fault.code));
-            let world = mpi.real(Kind::Comm, dialect.world);
-            real!(mpi, Comm_set_errhandler, world, mpi.real(Kind::Errhandler, dialect.fatal));
-            real!(mpi, Comm_call_errhandler, world, fault.code);
-        }
+        _ => mpi.abort(&function.name, fault.code),
     }
     fault.code
 }
@@ -66,6 +60,14 @@ impl Mpi {
         let (mut text, mut length) = ([0u8; 4096], 0);
         real!(self, Error_string, code, &mut text, &mut length);
         Word::from(&text).string().to_string_lossy().into_owned()
+    }
+
+    /// Ends the job as the library does for an error.
+    pub fn abort(&self, call: &str, code: i32) {
+        eprintln!("{call} has failed on rank {}: {}", self.rank, self.describe(code));
+        let world = self.real(Kind::Comm, dialect().world);
+        real!(self, Comm_set_errhandler, world, self.real(Kind::Errhandler, dialect().fatal));
+        real!(self, Comm_call_errhandler, world, code);
     }
 
     /// For the calls that a restart makes.
@@ -78,7 +80,6 @@ impl Mpi {
         self.object(subject).map_or(default, |object| object.errhandler)
     }
 
-    /// Leaves the guest's object as it is.
     pub fn assign_errhandler(&mut self, subject: Handle, errhandler: Handle) {
         self.hold(errhandler);
         let earlier = match self.object(subject) {
@@ -88,15 +89,9 @@ impl Mpi {
         self.release(earlier);
     }
 
-    pub fn set_real_errhandler(&self, kind: Kind, subject: Handle, errhandler: Handle) -> i32 {
-        let set = match kind {
-            Kind::Win => self.real.Win_set_errhandler,
-            Kind::File => self.real.File_set_errhandler,
-            Kind::Session => self.real.Session_set_errhandler,
-            _ => self.real.Comm_set_errhandler,
-        };
-        let errhandler = if errhandler.index().is_some() { dialect().returning } else { errhandler };
-        guest::call(set, &words![self.real(kind, subject), self.real(Kind::Errhandler, errhandler)]).int()
+    /// A communicator takes after its parent in this, and a file needs no telling.
+    pub fn return_errors(&self, set: Word, real: Handle) {
+        guest::call(set, &words![real, self.real(Kind::Errhandler, dialect().returning)]);
     }
 }
 
@@ -109,7 +104,13 @@ pub fn create_errhandler(function: &'static Function, args: &Args) -> Outcome {
 
 pub fn set_errhandler(function: &'static Function, args: &Args) -> Outcome {
     let (mpi, (kind, subject), (_, errhandler)) = (&mut enter(), function.handle(args, 0), function.handle(args, 1));
-    check(mpi.set_real_errhandler(kind, subject, errhandler)).inspect(|_| mpi.assign_errhandler(subject, errhandler))
+    let is_valid =
+        mpi.object(subject).is_some_and(|object| object.kind == kind) || subject == dialect().null(Kind::File);
+    if !is_valid || errhandler == dialect().null(Kind::Errhandler) {
+        return calls::call_local(mpi, function, args);
+    }
+    mpi.assign_errhandler(subject, errhandler);
+    SUCCESS
 }
 
 pub fn get_errhandler(function: &'static Function, args: &Args) -> Outcome {

@@ -31,7 +31,6 @@ pub struct File {
     driver: Vec<u8>,
     path: CString,
     mode: i32,
-    hints: Vec<(CString, CString)>,
     holder: Option<OwnedFd>,
     /// Where this rank's pointer and the shared one were at the last drain. The shared one is -1 if it was not used.
     positions: [i64; 2],
@@ -84,7 +83,7 @@ impl Mpi {
     }
 
     /// The first rank's descriptor tells where the file is now.
-    pub fn reopen_file(&mut self, file: &mut File) -> Result<Handle, String> {
+    pub fn reopen_file(&mut self, file: &mut File, info: Handle) -> Result<Handle, String> {
         let (comm, byte, mut path) =
             (self.real(Kind::Comm, file.comm), self.real(Kind::Type, dialect().byte), [0u8; 4097]);
         let link =
@@ -93,10 +92,8 @@ impl Mpi {
         path.iter_mut().take(4096).zip(known).for_each(|(place, byte)| *place = *byte);
         real!(self, Bcast, &mut path, path.len(), byte, 0, comm);
         file.path = Word::from(&path).string().to_owned();
-        let (name, mut info, mut real) =
-            ([&file.driver, file.path.to_bytes_with_nul()].concat(), self.make_info(&file.hints), Handle(0));
+        let (name, mut real) = ([&file.driver, file.path.to_bytes_with_nul()].concat(), Handle(0));
         let code = real!(self, File_open, comm, &name[..], file.mode & !(CREATE | EXCLUSIVE | APPEND), info, &mut real);
-        real!(self, Info_free, &mut info);
         self.must(&format!("opening {}", file.path.to_string_lossy()), code).map(|()| real)
     }
 
@@ -135,15 +132,12 @@ pub fn open_file(function: &'static Function, args: &Args) -> Outcome {
     if is_first && holder.is_none() {
         mpi.refuse(&format!("MPI_File_open on {}, a file that only MPI can reach", args[1].string().to_string_lossy()));
     }
-    let hints =
-        mpi.object(function.handle(args, 3).1).map(|info| info.real).map(|info| mpi.pairs(info)).unwrap_or_default();
     let appends = mode & APPEND != 0;
     let file = File {
         comm,
         driver,
         path,
         mode,
-        hints,
         holder,
         positions: [0, -1],
         uses_shared: appends,
@@ -154,6 +148,7 @@ pub fn open_file(function: &'static Function, args: &Args) -> Outcome {
     let (handle, errhandler) =
         (mpi.add_team(Kind::File, function.handle(args, 4).1, Recipe::File(Box::new(file)), comm), mpi.file_errhandler);
     mpi.assign_errhandler(handle, errhandler);
+    mpi.add_hints(handle, function, args);
     dialect().write(Kind::File, args[4], 0, handle);
     SUCCESS
 }

@@ -79,11 +79,8 @@ pub fn wtime(_: &'static Function, _: &Args) -> Outcome {
 
 pub fn alloc_mem(function: &'static Function, args: &Args) -> Outcome {
     let mpi = &mut enter();
-    let hints =
-        mpi.object(function.handle(args, 1).1).map(|info| info.real).map(|info| mpi.pairs(info)).unwrap_or_default();
-    let wish = hints.iter().find(|(key, _)| key.as_c_str() == c"mpi_minimum_memory_alignment");
-    let wish =
-        wish.and_then(|(_, value)| value.to_str().ok()?.parse::<usize>().ok()).filter(|wish| wish.is_power_of_two());
+    let wish = mpi.object(function.handle(args, 1).1).and_then(|info| info.hints.get(c"mpi_minimum_memory_alignment"));
+    let wish = wish.and_then(|value| value.to_str().ok()?.parse::<usize>().ok()).filter(|wish| wish.is_power_of_two());
     let mut memory = std::ptr::null_mut();
     // SAFETY: it only allocates.
     if unsafe { libc::posix_memalign(&mut memory, wish.unwrap_or(0).max(64), args[0].0) } != 0 {

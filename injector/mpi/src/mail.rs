@@ -122,11 +122,13 @@ impl Mpi {
         let from_self = Transfer { peer: 0, tag: 0, comm: DELIVERY, ..*into };
         let mut error = self.post_real([self.real.Irecv, self.real.Irecv_c], &from_self, &mut receive);
         if error == 0 {
-            let comm = self.real(Kind::Comm, DELIVERY);
-            self.as_packed(letter.bytes.len(), |count, packed| {
-                real!(self, Send, &letter.bytes[..], count, packed, 0, 0, comm)
-            });
+            let (comm, mut size) = (self.real(Kind::Comm, DELIVERY), 0usize);
+            real!(self, Type_size_x, self.real(Kind::Type, into.datatype), &mut size);
+            // Not every library notices that a message to itself is too long.
+            let length = letter.bytes.len().min(size.saturating_mul(into.count as usize));
+            self.as_packed(length, |count, packed| real!(self, Send, &letter.bytes[..], count, packed, 0, 0, comm));
             error = real!(self, Wait, &mut receive.real, &mut status);
+            error = if length < letter.bytes.len() { dialect().errors.truncated } else { error };
         }
         (
             [Field::Source, Field::Tag]
@@ -140,9 +142,12 @@ impl Mpi {
         let mut length = 0usize;
         real!(self, Get_elements_x, &status, self.real(Kind::Type, dialect().byte), &mut length);
         let mut bytes = vec![0; length];
-        self.as_packed(length, |count, packed| {
-            real!(self, Mrecv, &mut bytes[..], count, packed, &mut message, dialect().ignored_status)
-        });
+        let receive =
+            |count, packed| real!(self, Mrecv, &mut bytes[..], count, packed, &mut message, dialect().ignored_status);
+        // The message is lost, and the program would have failed to receive it too.
+        if let code @ 1.. = self.as_packed(length, receive) {
+            self.abort("MPI_Mrecv", code);
+        }
         Letter { status, bytes, owes: None }
     }
 

@@ -1,6 +1,6 @@
 //! Point-to-point calls. A blocking one is a non-blocking one that polls, so that a checkpoint can come between polls.
 
-use crate::dialect::{ANY_TAG, Field, Handle, Kind, Status, dialect};
+use crate::dialect::{Handle, Kind, Status, dialect};
 use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
 use crate::guest;
@@ -53,6 +53,9 @@ impl Mpi {
                 let functions = if is_synchronous { [real.Issend, real.Issend_c] } else { [real.Isend, real.Isend_c] };
                 check(self.post_real(functions, &transfer, request))?;
                 request.serial = self.mail.sending(&transfer, is_synchronous);
+            }
+            Work::Receive(transfer) if transfer.peer == dialect().null_process => {
+                request.finish(Status::from_nobody(), 0)
             }
             Work::Receive(transfer) => match self.take_letter(transfer.comm, transfer.peer, transfer.tag) {
                 Some(letter) => {
@@ -223,9 +226,7 @@ pub fn receive_matched(function: &'static Function, args: &Args) -> Outcome {
             )?;
             request.phase = Phase::Running;
         }
-        None if message == dialect().no_process => {
-            request.finish(Status::default().with(Field::Source, dialect().null_process).with(Field::Tag, ANY_TAG), 0)
-        }
+        None if message == dialect().no_process => request.finish(Status::from_nobody(), 0),
         None => return Err(dialect().errors.request.into()),
     }
     dialect().write(Kind::Message, args[3], 0, dialect().null(Kind::Message));

@@ -7,10 +7,11 @@ use crate::files::File;
 use crate::mail::Letter;
 use crate::real::{known, real};
 use crate::state::Mpi;
+use crate::table::{Function, Param};
 use crate::windows::Window;
-use crate::words::Word;
+use crate::words::{Args, Word};
 use ckpt_mpi_coord::{Progress, TeamId};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::CString;
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
@@ -19,6 +20,8 @@ use std::rc::Rc;
 pub const NOTICES: Handle = Handle::of(2);
 pub const DELIVERY: Handle = Handle::of(3);
 pub const BUILT_IN: usize = 4;
+
+pub type Hints = BTreeMap<CString, CString>;
 
 pub struct Object {
     pub kind: Kind,
@@ -30,6 +33,8 @@ pub struct Object {
     pub recipe: Recipe,
     /// The latest call of each function that has changed it.
     pub settings: Vec<Recorded>,
+    /// What an info holds, or what the program has given another object in infos.
+    pub hints: Hints,
     pub team: Option<Team>,
     pub errhandler: Handle,
     /// The messages that a drain has taken from a communicator, oldest first.
@@ -42,7 +47,8 @@ pub enum Recipe {
     Call(Recorded),
     /// The ranks in the world of a group's members.
     Members(Vec<i32>),
-    Pairs(Vec<(CString, CString)>),
+    /// It is made from its hints.
+    Info,
     Comm(Rc<Shape>),
     Op {
         slot: usize,
@@ -116,9 +122,9 @@ impl Mpi {
 
     pub fn add(&mut self, kind: Kind, real: Handle, recipe: Recipe) -> Handle {
         let (serial, errhandler) = (self.next_serial(), dialect().fatal);
-        let (settings, letters) = Default::default();
+        let (settings, hints, letters) = Default::default();
         let object =
-            Object { kind, real, users: 1, holds: 0, serial, recipe, settings, team: None, errhandler, letters };
+            Object { kind, real, users: 1, holds: 0, serial, recipe, settings, hints, team: None, errhandler, letters };
         let handle = Handle::of(self.objects.insert(object));
         if kind == Kind::Type {
             known().insert(real, handle);
@@ -207,8 +213,20 @@ impl Mpi {
         members
     }
 
-    /// What an info of the guest's holds.
-    pub fn pairs(&self, info: Handle) -> Vec<(CString, CString)> {
+    /// Notes the hints that a call has given for an object.
+    pub fn add_hints(&mut self, handle: Handle, function: &Function, args: &Args) {
+        let info = function.place(Param::In(Kind::Info)).and_then(|place| self.object(function.handle(args, place).1));
+        let hints = info.map(|info| info.hints.clone()).unwrap_or_default();
+        _ = self.object(handle).map(|object| object.hints.extend(hints));
+    }
+
+    /// Notes what an info holds now.
+    pub fn read_info(&mut self, handle: Handle) {
+        let hints = self.pairs(self.real(Kind::Info, handle));
+        _ = self.object(handle).map(|info| info.hints = hints);
+    }
+
+    fn pairs(&self, info: Handle) -> Hints {
         let (mut count, mut key, mut value, mut found) = (0, [0u8; 256], [0u8; 4096], 0);
         real!(self, Info_get_nkeys, info, &mut count);
         let pair = |index: i32| {

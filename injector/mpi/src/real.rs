@@ -23,7 +23,7 @@ macro_rules! functions {
 
 functions! {
     Init_thread Finalize Comm_rank Comm_size Comm_dup Comm_free Comm_group Comm_remote_group Comm_test_inter
-    Comm_create_group Intercomm_create Comm_set_errhandler Win_set_errhandler File_set_errhandler Session_set_errhandler
+    Comm_create_group Intercomm_create Comm_set_errhandler Win_set_errhandler Comm_set_info
     Comm_call_errhandler Error_string Group_incl Group_size Group_translate_ranks Group_free Topo_test Cartdim_get
     Cart_get Cart_create Graphdims_get Graph_get Graph_create Dist_graph_neighbors_count Dist_graph_neighbors
     Dist_graph_create_adjacent Isend Isend_c Issend Issend_c Irecv Irecv_c Imrecv Imrecv_c Mrecv Send Wait Iprobe Improbe

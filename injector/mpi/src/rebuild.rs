@@ -3,12 +3,11 @@
 use crate::dialect::{Dialect, Handle, Kind, Status, THREAD_MULTIPLE, THREAD_SERIALIZED, dialect};
 use crate::guest::Guest;
 use crate::lifecycle::LEVEL;
-use crate::objects::{BUILT_IN, DELIVERY, NOTICES, Recipe, Team};
+use crate::objects::{BUILT_IN, Hints, Recipe, Team};
 use crate::real::{Real, known, real};
 use crate::requests::{Phase, Request, Work};
 use crate::state::Mpi;
 use ckpt_mpi_coord::library::Greeting;
-use std::ffi::CString;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -22,13 +21,12 @@ impl Mpi {
         if code != 0 {
             return Err(format!("MPI_Init has failed with error {code}"));
         }
-        let [world, own, returning] =
-            [dialect().world, dialect().own, dialect().returning].map(|handle| self.constants.real(handle));
+        let [world, own] = [dialect().world, dialect().own].map(|comm| self.constants.real(comm));
         real!(self, Comm_rank, world, &mut rank);
         real!(self, Comm_size, world, &mut size);
         for (original, copy) in [(world, &mut notices), (own, &mut delivery)] {
-            real!(self, Comm_dup, original, &mut *copy);
-            real!(self, Comm_set_errhandler, *copy, returning);
+            self.return_errors(self.real.Comm_set_errhandler, original);
+            self.must("MPI_Comm_dup", real!(self, Comm_dup, original, copy))?;
         }
         // MPICH 4.0 crashes in `MPI_Comm_create_group` on a communicator that has never been asked for its group.
         real!(self, Comm_group, notices, &mut self.everyone);
@@ -45,7 +43,6 @@ impl Mpi {
             let (team, comm) = (Team::new(id, shape.local.len()), self.add(Kind::Comm, real, Recipe::Comm(shape)));
             _ = self.object(comm).map(|object| object.team = Some(team));
         }
-        [NOTICES, DELIVERY].into_iter().for_each(|comm| self.assign_errhandler(comm, dialect().returning));
         if size > 1 && [rank, size] != [greeting.rank, greeting.ranks].map(|number| number as i32) {
             self.refusal = Some(format!(
                 "its {size} ranks were started by a launcher that ckpt does not know; put the launcher outside: LAUNCHER ckpt-run -- PROGRAM"
@@ -78,9 +75,6 @@ impl Mpi {
             return Err("the library here supports threads less than the job has been promised".into());
         }
         comms.into_iter().enumerate().for_each(|(index, real)| self.objects[index].real = real);
-        [dialect().world, dialect().own]
-            .into_iter()
-            .for_each(|comm| _ = self.set_real_errhandler(Kind::Comm, comm, dialect().returning));
 
         let mut codes = std::mem::take(&mut self.error_codes);
         codes.iter_mut().try_for_each(|call| self.replay(call).map(drop))?;
@@ -96,16 +90,10 @@ impl Mpi {
             .collect();
         order.sort_unstable();
         order.iter().try_for_each(|(.., index)| self.remake(*index))?;
-        self.set_real_errhandler(Kind::File, dialect().null(Kind::File), self.file_errhandler);
-        for (index, object) in
-            self.objects.iter().filter(|(_, object)| matches!(object.kind, Kind::Comm | Kind::Win | Kind::File))
-        {
-            self.set_real_errhandler(object.kind, Handle::of(index), object.errhandler);
-        }
         self.repost()
     }
 
-    pub fn make_info(&self, pairs: &[(CString, CString)]) -> Handle {
+    pub fn make_info(&self, pairs: &Hints) -> Handle {
         let mut info = Handle(0);
         real!(self, Info_create, &mut info);
         pairs.iter().for_each(|(key, value)| _ = real!(self, Info_set, info, key.as_c_str(), value.as_c_str()));
@@ -116,6 +104,8 @@ impl Mpi {
         let object = &mut self.objects[index];
         let (kind, mut real, mut settings) = (object.kind, object.real, std::mem::take(&mut object.settings));
         let mut recipe = std::mem::replace(&mut object.recipe, Recipe::Nothing);
+        let hints = std::mem::take(&mut object.hints);
+        let mut info = if hints.is_empty() { self.real_null(Kind::Info) } else { self.make_info(&hints) };
         match &mut recipe {
             _ if index < BUILT_IN => {}
             Recipe::Nothing => {}
@@ -123,14 +113,20 @@ impl Mpi {
             Recipe::Members(members) => {
                 _ = real!(self, Group_incl, self.everyone, members.len(), &members[..], &mut real)
             }
-            Recipe::Pairs(pairs) => real = self.make_info(pairs),
+            Recipe::Info => real = self.make_info(&hints),
             Recipe::Comm(shape) => real = self.remake_comm(shape)?,
             Recipe::Op { slot, commutes } => real = self.make_op(*slot, *commutes).1,
             Recipe::Errhandler { .. } => real = self.real(Kind::Errhandler, dialect().returning),
-            Recipe::Window(window) => real = self.remake_window(window)?,
-            Recipe::File(file) => real = self.reopen_file(file)?,
+            Recipe::Window(window) => real = self.remake_window(window, info)?,
+            Recipe::File(file) => real = self.reopen_file(file, info)?,
         }
-        self.objects[index].real = real;
+        // A collective call needs every member, and only some may have hints.
+        if kind == Kind::Comm {
+            let mut hints = self.make_info(&hints);
+            _ = (real!(self, Comm_set_info, real, hints), real!(self, Info_free, &mut hints));
+        }
+        _ = (!hints.is_empty()).then(|| real!(self, Info_free, &mut info));
+        (self.objects[index].real, self.objects[index].hints) = (real, hints);
         if kind == Kind::Type {
             known().insert(real, Handle::of(index));
         }

@@ -160,11 +160,11 @@ impl Mpi {
         (request.phase, request.error) = (Phase::Done, error);
         let (is_persistent, mut was_cancelled) = (request.is_persistent, 0);
         match request.work {
-            Work::Receive(transfer) => {
+            Work::Receive(_) => {
                 if std::mem::take(&mut request.is_cancelled) {
                     real!(self, Test_cancelled, &self.requests[index].status, &mut was_cancelled);
                 }
-                self.mail.received += u64::from(was_cancelled == 0 && transfer.peer != dialect().null_process);
+                self.mail.received += u64::from(was_cancelled == 0);
             }
             Work::Send(transfer, Mode::Synchronous) => self.mail.matched(&transfer),
             _ => {}
@@ -265,8 +265,7 @@ impl Gate {
         while request.phase == Phase::Running && !matches!(request.work, Work::Send(_, Mode::Synchronous)) {
             let error = real!(self, Test, &mut request.real, &mut is_complete, &mut request.status);
             if is_complete != 0 || error != 0 {
-                let is_receipt = matches!(request.work, Work::Receive(from) if from.peer != dialect().null_process);
-                self.mail.received += u64::from(is_receipt);
+                self.mail.received += u64::from(matches!(request.work, Work::Receive(_)));
                 return (request.status, error);
             }
             if gate::is_wanted() {

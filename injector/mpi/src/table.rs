@@ -92,7 +92,7 @@ fn handler(name: &str) -> Option<Handler> {
     Some(handlers! {
         attributes: create_keyval free_keyval set_proxies set_attr get_attr delete_attr;
         calls: local value blocking setting change_info free unsavable;
-        collectives: collective partitioned shared_setting close;
+        collectives: collective partitioned shared_setting set_hints close;
         comms: duplicate_comm derive_comm assemble_comm disconnect;
         completion: complete get_status complete_all complete_any complete_some start cancel free_request;
         datatypes: named_type duplicate_type get_contents;

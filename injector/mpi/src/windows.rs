@@ -93,10 +93,13 @@ impl Mpi {
         if let Recipe::Window(window) = &mut self.object(handle)?.recipe { Some(window) } else { None }
     }
 
-    fn add_window(&mut self, real: Handle, window: Window, result: Word) -> Outcome {
+    fn add_window(&mut self, real: Handle, window: Window, function: &Function, args: &Args) -> Outcome {
         let comm = window.comm;
         self.hold(comm);
-        dialect().write(Kind::Win, result, 0, self.add_team(Kind::Win, real, Recipe::Window(Box::new(window)), comm));
+        self.return_errors(self.real.Win_set_errhandler, real);
+        let handle = self.add_team(Kind::Win, real, Recipe::Window(Box::new(window)), comm);
+        self.add_hints(handle, function, args);
+        dialect().write(Kind::Win, args[function.last()], 0, handle);
         SUCCESS
     }
 
@@ -110,8 +113,8 @@ impl Mpi {
         }
     }
 
-    pub fn remake_window(&mut self, window: &Window) -> Result<Handle, String> {
-        let (comm, info, mut real) = (self.real(Kind::Comm, window.comm), self.real_null(Kind::Info), Handle(0));
+    pub fn remake_window(&mut self, window: &Window, info: Handle) -> Result<Handle, String> {
+        let (comm, mut real) = (self.real(Kind::Comm, window.comm), Handle(0));
         if let Some(shared) = &window.shared {
             let (own, mut nodes, byte) =
                 (node(), vec![0u64; shared.segments.len()], self.real(Kind::Type, dialect().byte));
@@ -126,6 +129,7 @@ impl Mpi {
             _ => real!(self, Win_create, base, size, unit, info, comm, &mut real),
         };
         self.must("making a window", code)?;
+        self.return_errors(self.real.Win_set_errhandler, real);
         window.attached.iter().for_each(|(base, size)| _ = real!(self, Win_attach, real, *base, *size));
         real!(self, Barrier, comm);
         if window.is_fenced {
@@ -147,7 +151,7 @@ pub fn create_window(function: &'static Function, args: &Args) -> Outcome {
         2 => window.flavor = Flavor::Dynamic,
         _ => window.own = Segment { base: args[0], size: args[1].wide(), unit: function.count(args[2]) },
     }
-    mpi.add_window(function.handle(args, place).1, window, args[place])
+    mpi.add_window(function.handle(args, place).1, window, function, args)
 }
 
 /// `furnish` gives the window its memory, and may make collective calls for that.
@@ -168,7 +172,7 @@ fn allocate(
         }))
     })?;
     args[4].write(window.own.base);
-    mpi.add_window(real, window, args[5])
+    mpi.add_window(real, window, function, args)
 }
 
 fn no_memory(_: std::io::Error) -> Fault {
