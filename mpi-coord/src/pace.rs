@@ -43,7 +43,10 @@ impl Pace {
     pub fn new(targets: &[(TeamId, u64)], is_lenient: bool, teams: impl Iterator<Item = (TeamId, Progress)>) -> Self {
         let target = |id| targets.binary_search_by_key(&id, |(id, _)| *id).map_or(0, |place| targets[place].1);
         let goals = teams.filter(|(id, progress)| progress.done < target(*id)).map(|(id, _)| (id, target(id)));
-        Self { goals: goals.collect(), is_lenient }
+        let goals: HashMap<_, _> = goals.collect();
+        // A rank that catches up has made the progress that leniency is for. One more call would take it past the
+        // place where the job can be saved, and would do so each time that the slowest rank computes for long.
+        Self { is_lenient: is_lenient && goals.is_empty(), goals }
     }
 
     /// A rank that is behind in any team, or has an obstacle of its own, goes through whatever lies on its way.
