@@ -4,7 +4,7 @@ use super::protocol::{Order, Plan, Report};
 use super::steps::{Board, Steps};
 use super::streams;
 use crate::job::{SavedStep, StepId, Totals};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use ckpt_core::capture::{Company, lock};
 use ckpt_core::types::Busy;
 use ckpt_core::witness::Witness;
@@ -20,8 +20,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// How long ranks are kept from going on in one try. They then run freely, for longer each time.
 const TRY: Duration = Duration::from_secs(1);
 const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
-/// How long the ranks may take to answer, and a drain to end.
-const ANSWER: Duration = Duration::from_secs(30);
+/// How long the ranks may take to answer, and a drain to finish its next message or request.
+const ANSWER: Duration = Duration::from_secs(10);
+const STALL: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(50);
 
 static WAVE: AtomicU64 = AtomicU64::new(0);
@@ -43,7 +44,8 @@ struct State {
     ids: Vec<StepId>,
     wave: u64,
     segment: u64,
-    has_begun_segment: bool,
+    /// How many ranks have parts to store, once their segment has begun.
+    frozen_ranks: Option<u32>,
     saved: Vec<SavedStep>,
     has_said: bool,
 }
@@ -84,14 +86,14 @@ impl<'a> Conductor<'a> {
 
     /// The answer to the last order, from every rank that has not ended.
     fn answer_within(&self, patience: Duration) -> Result<Option<Report>> {
-        let (wave, ids) = {
+        let (wave, ids, frozen) = {
             let state = lock(&self.state);
-            (state.wave, state.ids.clone())
+            (state.wave, state.ids.clone(), state.frozen_ranks)
         };
         let answered = self.watch(patience, |board| {
             let (_, report) = board.report.take_if(|(answered, _)| *answered == wave)?;
             let steps = ids.iter().filter_map(|id| board.steps.get(id));
-            Some((report, steps.map(|step| step.ranks.unwrap_or(0) - step.ended.len() as u32).sum::<u32>()))
+            Some((report, frozen.unwrap_or(steps.map(|step| step.ranks.unwrap_or(0) - step.ended.len() as u32).sum())))
         })?;
         let Some((mut report, expected)) = answered else { return Ok(None) };
         report.failure.take().map_or(Ok(()), |failure| Err(failure.into_error()))?;
@@ -144,29 +146,42 @@ impl<'a> Conductor<'a> {
     }
 
     fn instruct(&self, instruction: Instruction) -> Result<Tally> {
+        // A rank that drained after others had resumed would complete their new synchronous sends.
+        let patience = if instruction == Instruction::Hold { ANSWER } else { Duration::MAX };
         self.order(Order::Settle(instruction));
         let silence = || Tally { obstacle: Some("a rank does not answer".into()), ..Tally::default() };
-        let tally = self.answer_within(ANSWER)?.map_or_else(silence, |report| report.tally);
+        Ok(self.answer_within(patience)?.map_or_else(silence, |report| report.tally))
+    }
+
+    fn check_steady(&self) -> Result<()> {
         let (board, state) = (self.steps.board(), lock(&self.state));
         let is_steady = board.steps.keys().eq(&state.ids) && board.steps.values().all(|step| step.awaited().is_none());
         ensure!(is_steady, Busy("launchers keep starting and ending".into()));
-        Ok(tally)
+        Ok(())
     }
 
-    /// Gives what it was waiting for if it has given up.
+    /// Gives what it was waiting for if it has given up. A drain always ends with [`Instruction::Still`].
     fn try_to_settle(&self) -> Result<Option<String>> {
         let (mut settler, began, mut tally) = (Settler::default(), Instant::now(), self.instruct(Instruction::Hold)?);
+        self.check_steady()?;
+        let mut moved_at = Instant::now();
         loop {
             tally = match settler.next(&tally) {
-                Next::Refuse(refusal) => bail!(refusal),
-                Next::Settled => return self.instruct(Instruction::Still).map(|tally| tally.obstacle),
-                Next::Drain { .. } if began.elapsed() < ANSWER => self.instruct(Instruction::Drain)?,
-                Next::Drain { .. } => return self.instruct(Instruction::Still).map(|_| tally.awaited()),
+                Next::Drain { .. } if moved_at.elapsed() < STALL => {
+                    let drained = self.instruct(Instruction::Drain)?;
+                    moved_at = if drained == tally { moved_at } else { Instant::now() };
+                    drained
+                }
                 Next::Run(..) if began.elapsed() > TRY => return Ok(tally.awaited()),
                 Next::Run(instruction, slice) => {
                     self.order(Order::Settle(instruction));
                     std::thread::sleep(slice);
-                    self.instruct(Instruction::Hold)?
+                    self.instruct(Instruction::Hold).and_then(|tally| self.check_steady().map(|()| tally))?
+                }
+                Next::Refuse(_) | Next::Settled | Next::Drain { .. } => {
+                    let last = self.instruct(Instruction::Still)?;
+                    tally.refusal.clone().map_or(Ok(()), |refusal| Err(anyhow!(refusal)))?;
+                    return self.check_steady().map(|()| tally.awaited().or(last.obstacle));
                 }
             }
         }
@@ -179,7 +194,7 @@ impl<'a> Conductor<'a> {
     }
 
     pub fn abandon(&self, witness: &Mutex<Witness>) {
-        let begun = Some(lock(&self.state)).filter(|state| state.has_begun_segment).map(|state| state.segment);
+        let begun = Some(lock(&self.state)).filter(|state| state.frozen_ranks.is_some()).map(|state| state.segment);
         _ = begun.map(|segment| lock(witness).begin(segment));
         self.order(Order::Abandon(begun));
     }
@@ -241,7 +256,8 @@ impl Company for Conductor<'_> {
             written.iter().for_each(|path| witness.written_elsewhere(path));
         }
         let mut state = lock(&self.state);
-        (state.saved, state.has_begun_segment) = (saved, true);
+        state.frozen_ranks = Some(saved.iter().map(|step| step.ranks - step.ended.len() as u32).sum());
+        state.saved = saved;
         let segment = state.segment;
         drop(state);
         self.steps.board().segment = Some(segment);

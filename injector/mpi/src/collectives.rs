@@ -14,9 +14,7 @@ impl Gate {
     #[inline(always)]
     pub fn together<T>(&mut self, team: Handle, can_repeat: bool, mut call: impl FnMut(&mut Self) -> Option<T>) -> T {
         loop {
-            if self.pace.is_some() {
-                self.await_turn(team);
-            }
+            self.keep_pace(team);
             _ = self.team(team).map(|team| team.progress.enter(can_repeat));
             let Some(result) = call(self) else {
                 _ = self.team(team).map(|team| team.progress.take_back());
@@ -25,6 +23,14 @@ impl Gate {
             let left = self.team(team).map(|team| (team.progress.leave(), team.id, team.progress.done));
             _ = self.pace.as_mut().zip(left).map(|(pace, (_, id, done))| pace.reached(id, done));
             return result;
+        }
+    }
+
+    /// Comes before whatever would take the rank further from a state that can be saved.
+    #[inline(always)]
+    pub fn keep_pace(&mut self, team: Handle) {
+        if self.pace.is_some() {
+            self.await_turn(team);
         }
     }
 
@@ -113,8 +119,10 @@ pub fn set_hints(function: &'static Function, args: &Args) -> Outcome {
 pub fn close(function: &'static Function, args: &Args) -> Outcome {
     let (mpi, (kind, handle)) = (&mut enter(), function.subject(args));
     attributes::delete_all(mpi, kind, handle)?;
-    _ = mpi.file(handle).map(|file| file.closing());
-    mpi.call_together(function, args, true)?;
+    mpi.together(handle, false, |mpi| {
+        _ = mpi.file(handle).map(|file| file.closing());
+        Some(mpi.call_blocking(function, args))
+    })?;
     mpi.disown(handle);
     dialect().write(kind, args[0], 0, dialect().null(kind));
     SUCCESS

@@ -8,7 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 /// The guest does not see the program unmap memory, so a cache of registered pages would go stale, and send old data.
-const NO_CACHES: [&str; 10] = [
+/// UCX's watch on memory would also replace the guest's `sbrk` with one that takes from the program's heap.
+const NO_CACHES: [&str; 13] = [
+    "UCX_MEM_EVENTS=no",
+    "UCX_MEM_MMAP_HOOK_MODE=none",
+    "OMPI_MCA_opal_common_ucx_opal_mem_hooks=1",
     "UCX_RCACHE_ENABLE=n",
     "UCX_IB_REG_METHODS=direct",
     "UCX_KNEM_RCACHE=n",

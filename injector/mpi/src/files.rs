@@ -76,8 +76,8 @@ impl Mpi {
         if mode & SEQUENTIAL == 0 {
             real!(self, File_get_position, real, &mut positions[0]);
         }
-        if uses_shared {
-            real!(self, File_get_position_shared, real, &mut positions[1]);
+        if uses_shared && real!(self, File_get_position_shared, real, &mut positions[1]) != 0 {
+            self.refuse("a shared file pointer whose place the library does not tell, as with MPI_MODE_SEQUENTIAL");
         }
         _ = self.file(handle).map(|file| (file.positions, file.is_dirty) = (positions, !is_synced));
     }

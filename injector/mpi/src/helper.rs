@@ -155,13 +155,9 @@ fn serve(inbox: &mut Inbox, step: u64) -> Option<Closed> {
         let Ok((wave, instruction)) = inbox.receive::<ToLibrary>() else { return closed.filter(|_| is_still) };
         is_still = instruction == Instruction::Still;
         let held = closed.get_or_insert_with(Closed::new);
-        // A pace must not outlive the attempt, so letting go waits for as long as the gate is taken.
-        let Some(mpi) = held.get(if instruction == Instruction::Resume { Duration::MAX } else { PATIENCE }) else {
+        let Some(mpi) = held.get(if instruction.is_answered() { PATIENCE } else { Duration::MAX }) else {
             let obstacle = Some("a rank is in an MPI call that has yet to return".into());
-            match instruction.is_answered() {
-                true => send(&FromLibrary::Report(wave, Tally { obstacle, ..Tally::default() })),
-                false => closed = None,
-            }
+            send(&FromLibrary::Report(wave, Tally { obstacle, ..Tally::default() }));
             continue;
         };
         if lifecycle::has_finished() {

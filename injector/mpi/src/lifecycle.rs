@@ -77,10 +77,16 @@ pub fn wtime(_: &'static Function, _: &Args) -> Outcome {
     Ok(START.get().map_or(0.0, |(_, began)| began.elapsed().as_secs_f64()).to_bits().into())
 }
 
+pub fn wtick(_: &'static Function, _: &Args) -> Outcome {
+    Ok(1e-9f64.to_bits().into())
+}
+
 pub fn alloc_mem(function: &'static Function, args: &Args) -> Outcome {
     let mpi = &mut enter();
-    let wish = mpi.object(function.handle(args, 1).1).and_then(|info| info.hints.get(c"mpi_minimum_memory_alignment"));
-    let wish = wish.and_then(|value| value.to_str().ok()?.parse::<usize>().ok()).filter(|wish| wish.is_power_of_two());
+    let hints = mpi.object(function.handle(args, 1).1).into_iter().flat_map(|info| &info.hints);
+    let wishes = hints.filter(|(key, _)| key.as_c_str() == c"mpi_minimum_memory_alignment");
+    let wish =
+        wishes.filter_map(|(_, value)| value.to_str().ok()?.parse::<usize>().ok()).find(|wish| wish.is_power_of_two());
     let mut memory = std::ptr::null_mut();
     // SAFETY: it only allocates.
     if unsafe { libc::posix_memalign(&mut memory, wish.unwrap_or(0).max(64), args[0].0) } != 0 {

@@ -24,8 +24,6 @@ pub struct Letter {
 
 #[derive(Default)]
 pub struct Mail {
-    pub sent: u64,
-    pub received: u64,
     /// By communicator, rank and tag, while a synchronous send is unmatched: how many sends there have been, and how
     /// many such sends are left. Within a stream, messages are matched in order.
     streams: FxHashMap<(Handle, i32, i32), (u64, u64)>,
@@ -41,7 +39,6 @@ impl Mail {
     /// Gives the send's place in its stream.
     #[inline(always)]
     pub fn sending(&mut self, transfer: &Transfer, is_synchronous: bool) -> u64 {
-        self.sent += u64::from(transfer.peer != dialect().null_process);
         if is_synchronous || !self.streams.is_empty() { self.count_in_stream(transfer, is_synchronous) } else { 0 }
     }
 
@@ -151,9 +148,8 @@ impl Mpi {
         Letter { status, bytes, owes: None }
     }
 
-    /// Takes in all that has arrived, and says whether there was anything.
-    pub fn collect(&mut self) -> bool {
-        let before = self.mail.received;
+    /// Takes in all that has arrived.
+    pub fn collect(&mut self) {
         let is_usable = |object: &crate::objects::Object| object.team.as_ref().is_none_or(|team| !team.is_pending);
         let comms = self.objects.iter().filter(|(_, object)| object.kind == Kind::Comm && is_usable(object));
         for (index, real) in comms.map(|(index, object)| (index, object.real)).collect::<Vec<_>>() {
@@ -163,7 +159,7 @@ impl Mpi {
             {
                 let letter = self.catch(message, status);
                 self.objects[index].letters.push_back(letter);
-                self.mail.received += 1;
+                self.count_receipt(Handle::of(index));
             }
         }
         for index in self.select(|request| matches!(request.work, Work::Matched(_, None))) {
@@ -172,7 +168,6 @@ impl Mpi {
                 *caught = Some(Box::new(letter));
             }
         }
-        self.mail.received > before
     }
 
     pub fn select(&self, wanted: impl Fn(&Request) -> bool) -> Vec<usize> {

@@ -52,6 +52,9 @@ impl Mpi {
                 let real = &self.real;
                 let functions = if is_synchronous { [real.Issend, real.Issend_c] } else { [real.Isend, real.Isend_c] };
                 check(self.post_real(functions, &transfer, request))?;
+                _ = self
+                    .team(transfer.comm)
+                    .map(|team| team.sent += u64::from(transfer.peer != dialect().null_process));
                 request.serial = self.mail.sending(&transfer, is_synchronous);
             }
             Work::Receive(transfer) if transfer.peer == dialect().null_process => {
@@ -190,7 +193,7 @@ pub fn probe(function: &'static Function, args: &Args) -> Outcome {
             } else if found != 0 {
                 let mut request = Request::new(Work::Matched(comm, None));
                 (request.real, request.status) = (matched, status);
-                mpi.mail.received += 1;
+                mpi.count_receipt(comm);
                 message = Handle::of(mpi.add_request(request));
             }
         }

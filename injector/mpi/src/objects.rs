@@ -11,7 +11,7 @@ use crate::table::{Function, Param};
 use crate::windows::Window;
 use crate::words::{Args, Word};
 use ckpt_mpi_coord::{Progress, TeamId};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::ffi::CString;
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
@@ -21,7 +21,8 @@ pub const NOTICES: Handle = Handle::of(2);
 pub const DELIVERY: Handle = Handle::of(3);
 pub const BUILT_IN: usize = 4;
 
-pub type Hints = BTreeMap<CString, CString>;
+/// In the order in which the library lists them.
+pub type Hints = Vec<(CString, CString)>;
 
 pub struct Object {
     pub kind: Kind,
@@ -66,13 +67,16 @@ pub struct Team {
     pub id: TeamId,
     pub size: u32,
     pub progress: Progress,
+    /// Messages on a communicator. Those that were never received on one that is freed go with it.
+    pub sent: u64,
+    pub received: u64,
     /// Whether the library has yet to finish making it.
     pub is_pending: bool,
 }
 
 impl Team {
     pub fn new(id: TeamId, size: usize) -> Self {
-        Self { id, size: size as u32, progress: Progress::default(), is_pending: false }
+        Self { id, size: size as u32, progress: Progress::default(), sent: 0, received: 0, is_pending: false }
     }
 
     /// The id of what the latest collective call has made, which is the same on all members.
@@ -101,6 +105,11 @@ impl Mpi {
     #[inline(always)]
     pub fn team(&mut self, handle: Handle) -> Option<&mut Team> {
         self.object(handle)?.team.as_mut()
+    }
+
+    #[inline(always)]
+    pub fn count_receipt(&mut self, comm: Handle) {
+        _ = self.team(comm).map(|team| team.received += 1);
     }
 
     /// The guest's handle for one of the program's. One that has been freed gives the null handle.
@@ -217,7 +226,10 @@ impl Mpi {
     pub fn add_hints(&mut self, handle: Handle, function: &Function, args: &Args) {
         let info = function.place(Param::In(Kind::Info)).and_then(|place| self.object(function.handle(args, place).1));
         let hints = info.map(|info| info.hints.clone()).unwrap_or_default();
-        _ = self.object(handle).map(|object| object.hints.extend(hints));
+        if let Some(object) = self.object(handle) {
+            object.hints.retain(|(key, _)| hints.iter().all(|(newer, _)| newer != key));
+            object.hints.extend(hints);
+        }
     }
 
     /// Notes what an info holds now.

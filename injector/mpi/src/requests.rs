@@ -160,11 +160,11 @@ impl Mpi {
         (request.phase, request.error) = (Phase::Done, error);
         let (is_persistent, mut was_cancelled) = (request.is_persistent, 0);
         match request.work {
-            Work::Receive(_) => {
+            Work::Receive(transfer) => {
                 if std::mem::take(&mut request.is_cancelled) {
                     real!(self, Test_cancelled, &self.requests[index].status, &mut was_cancelled);
                 }
-                self.mail.received += u64::from(was_cancelled == 0);
+                _ = (was_cancelled == 0).then(|| self.count_receipt(transfer.comm));
             }
             Work::Send(transfer, Mode::Synchronous) => self.mail.matched(&transfer),
             _ => {}
@@ -265,7 +265,9 @@ impl Gate {
         while request.phase == Phase::Running && !matches!(request.work, Work::Send(_, Mode::Synchronous)) {
             let error = real!(self, Test, &mut request.real, &mut is_complete, &mut request.status);
             if is_complete != 0 || error != 0 {
-                self.mail.received += u64::from(matches!(request.work, Work::Receive(_)));
+                if let Work::Receive(transfer) = request.work {
+                    self.count_receipt(transfer.comm);
+                }
                 return (request.status, error);
             }
             if gate::is_wanted() {

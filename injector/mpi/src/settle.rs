@@ -1,7 +1,7 @@
 //! What a rank reports, and does, to bring the job to a state that can be saved. The gate is closed throughout.
 
 use crate::dialect::{Handle, Kind};
-use crate::objects::{Object, Recipe};
+use crate::objects::{Object, Recipe, Team};
 use crate::requests::{Phase, Request, Work};
 use crate::state::Mpi;
 use ckpt_mpi_coord::{Pace, Standing, Tally, TeamId};
@@ -24,6 +24,14 @@ fn salted(id: TeamId, step: u64) -> TeamId {
 }
 
 impl Mpi {
+    fn teams(&self) -> impl Iterator<Item = &Team> {
+        self.objects.iter().filter_map(|(_, object)| object.team.as_ref())
+    }
+
+    fn received(&self) -> u64 {
+        self.teams().map(|team| team.received).sum()
+    }
+
     /// What this rank must get past before it can be saved.
     pub fn obstacle(&self) -> Option<String> {
         let within = |object: &Object| match &object.recipe {
@@ -47,8 +55,8 @@ impl Mpi {
         let unfinished = self.requests.iter().filter(|(_, request)| is_unfinished(request)).count()
             + self.objects.iter().filter(|(_, object)| has_work(object)).count();
         let mut tally = Tally {
-            sent: self.mail.sent,
-            received: self.mail.received,
+            sent: self.teams().map(|team| team.sent).sum(),
+            received: self.received(),
             unfinished: unfinished as u64,
             synchronous: self.mail.unmatched(),
             occupied: self.is_occupied().into(),
@@ -63,7 +71,7 @@ impl Mpi {
             }),
             ..Tally::default()
         };
-        for team in self.objects.iter().filter_map(|(_, object)| object.team.as_ref()) {
+        for team in self.teams() {
             tally.add_team(salted(team.id, step), Standing::of(&team.progress, team.size, self.rank as u32));
         }
         tally
@@ -72,8 +80,7 @@ impl Mpi {
     pub fn run_to(&mut self, targets: &[(TeamId, u64)], is_lenient: bool, step: u64) {
         let mut own: Vec<_> = targets.iter().map(|(id, target)| (salted(*id, step), *target)).collect();
         own.sort_unstable();
-        let teams =
-            self.objects.iter().filter_map(|(_, object)| object.team.as_ref().map(|team| (team.id, team.progress)));
+        let teams = self.teams().map(|team| (team.id, team.progress));
         self.pace = Some(Pace::new(&own, is_lenient, teams));
     }
 
@@ -81,15 +88,22 @@ impl Mpi {
     pub fn test_all(&mut self) {
         let running = self.select(|request| request.phase == Phase::Running || request.parts != [None; 2]);
         self.poll_many(running.into_iter());
+        let (running, complete) = self
+            .abandoned
+            .iter()
+            .partition(|index| matches!(self.requests[**index].phase, Phase::Running | Phase::Waiting));
+        self.abandoned = running;
+        complete.into_iter().for_each(|index| self.remove_request(index));
     }
 
     pub fn drain(&mut self) {
         self.announce_synchronous();
         let mut last = Instant::now();
         while last.elapsed() < LULL {
-            let before = self.mail.received;
+            let before = self.received();
             self.test_all();
-            if self.collect() || self.mail.received > before {
+            self.collect();
+            if self.received() != before {
                 last = Instant::now();
             }
         }

@@ -100,7 +100,7 @@ fn handler(name: &str) -> Option<Handler> {
         files: open_file delete_file resize_file set_view get_view get_amode io all_io register_datarep;
         fortran: to_fortran from_fortran;
         general: start_general complete_general general_in_fortran;
-        lifecycle: init finalize initialized finalized query_thread is_thread_main wtime alloc_mem free_mem;
+        lifecycle: init finalize initialized finalized query_thread is_thread_main wtime wtick alloc_mem free_mem;
         messages: send buffered_send synchronous_send receive sendrecv sendrecv_replace probe receive_matched
             attach_buffer detach_buffer flush_buffer;
         ops: create_op;
@@ -191,7 +191,7 @@ impl Function {
             subject: numbered().find(|(_, param)| is_subject(param)),
             is_large: name.ends_with("_c"),
             is_fortran: false,
-            returns_code: !["value", "wtime", "initialized", "finalized", "to_fortran", "from_fortran"]
+            returns_code: !["value", "wtime", "wtick", "initialized", "finalized", "to_fortran", "from_fortran"]
                 .contains(&class),
             real: AtomicUsize::new(0),
             name,

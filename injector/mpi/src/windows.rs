@@ -108,9 +108,11 @@ impl Mpi {
         let real = self.real(Kind::Win, handle);
         let Some(window) = self.window(handle).filter(|window| window.is_dirty) else { return };
         window.is_dirty = false;
-        for lock in window.locks.clone() {
-            _ = lock.rank.map_or_else(|| real!(self, Win_flush_all, real), |rank| real!(self, Win_flush, rank, real));
-        }
+        window.locks.clone().iter().for_each(|lock| self.flush_lock(lock, real));
+    }
+
+    fn flush_lock(&self, lock: &Lock, real: Handle) {
+        lock.rank.map_or_else(|| real!(self, Win_flush_all, real), |rank| real!(self, Win_flush, rank, real));
     }
 
     pub fn remake_window(&mut self, window: &Window, info: Handle) -> Result<Handle, String> {
@@ -139,6 +141,9 @@ impl Mpi {
             let all = || real!(self, Win_lock_all, assertions, real);
             _ = rank.map_or_else(all, |rank| real!(self, Win_lock, kind, rank, assertions, real));
         }
+        // A library may take a lock only when it is used, and no rank may go on until the others have theirs.
+        window.locks.iter().for_each(|lock| self.flush_lock(lock, real));
+        real!(self, Barrier, comm);
         Ok(real)
     }
 }
@@ -239,6 +244,16 @@ fn changing(function: &'static Function, args: &Args, change: impl FnOnce(&mut W
     mpi.call_blocking(function, args).inspect(|_| _ = mpi.window(function.subject(args).1).map(change))
 }
 
+/// The same for a call that may open an epoch.
+#[inline(always)]
+fn opening(function: &'static Function, args: &Args, change: impl FnOnce(&mut Window)) -> Outcome {
+    let (mpi, handle) = (&mut enter(), function.subject(args).1);
+    if mpi.pace.is_some() && mpi.window(handle).is_some_and(|window| window.locks.is_empty()) {
+        mpi.keep_pace(handle);
+    }
+    mpi.call_blocking(function, args).inspect(|_| _ = mpi.window(handle).map(change))
+}
+
 pub fn attach(function: &'static Function, args: &Args) -> Outcome {
     changing(function, args, |window| window.attached.push((args[1], args[2])))
 }
@@ -256,7 +271,7 @@ pub fn fence(function: &'static Function, args: &Args) -> Outcome {
 }
 
 pub fn open_epoch(function: &'static Function, args: &Args) -> Outcome {
-    changing(function, args, |window| window.active += 1)
+    opening(function, args, |window| window.active += 1)
 }
 
 pub fn close_epoch(function: &'static Function, args: &Args) -> Outcome {
@@ -273,7 +288,7 @@ pub fn lock(function: &'static Function, args: &Args) -> Outcome {
         2 => Lock { rank: None, kind: 0, assertions: args[0].int() },
         _ => Lock { rank: Some(args[1].int()), kind: args[0].int(), assertions: args[2].int() },
     };
-    changing(function, args, |window| window.locks.push(lock))
+    opening(function, args, |window| window.locks.push(lock))
 }
 
 pub fn unlock(function: &'static Function, args: &Args) -> Outcome {
@@ -292,5 +307,5 @@ pub fn sync(function: &'static Function, args: &Args) -> Outcome {
 }
 
 pub fn access(function: &'static Function, args: &Args) -> Outcome {
-    changing(function, args, |window| window.is_dirty = true)
+    opening(function, args, |window| window.is_dirty = true)
 }

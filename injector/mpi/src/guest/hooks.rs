@@ -61,8 +61,6 @@ static ERRNO_LOCATION: AtomicUsize = AtomicUsize::new(0);
 
 pub fn install(symbol: impl Fn(&CStr) -> Word) -> Result<(), String> {
     ERRNO_LOCATION.store(symbol(c"__errno_location").0, Relaxed);
-    // UCX replaces `sbrk` with a system call of its own, which this makes fail too.
-    symbol(c"__curbrk").write(usize::MAX);
     for (address, number) in REPLACED.iter().map(|(name, number)| (symbol(name).0 as u64, *number as u32)) {
         // Looking for a name that is missing allocates, which is why the calls for memory come first.
         if let Some(jump) = numbered_jump(address, number, CALL_STUB) {
