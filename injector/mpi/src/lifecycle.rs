@@ -49,7 +49,7 @@ pub fn finalize(_: &'static Function, _: &Args) -> Outcome {
     mpi.flush_abandoned(|request| request.copy.is_some() && matches!(request.work, Work::Send(..)));
     check(mpi.barrier(dialect.world))?;
     check(real!(mpi, Finalize))?;
-    mpi.guest.flush();
+    mpi.guest.wind_up();
     (0..mpi.objects.capacity()).for_each(|index| _ = mpi.window(Handle::of(index)).map(|window| window.forget_name()));
     HAS_FINISHED.store(true, Release);
     helper::finish();

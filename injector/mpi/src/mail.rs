@@ -11,9 +11,10 @@ use crate::state::Mpi;
 use crate::words::Word;
 use rustc_hash::FxHashMap;
 
-/// The tags of acknowledgements follow, up to the least that every library allows.
+/// The tags of acknowledgements follow, and then one that no message has: the highest that every library allows.
 const NOTICE_TAG: i32 = 0;
-const TAGS: u64 = 32767;
+const TAGS: u64 = 32766;
+const UNUSED_TAG: i32 = 32767;
 
 pub struct Letter {
     pub status: Status,
@@ -76,6 +77,12 @@ fn notice_transfer(buffer: Word, count: usize, peer: i32, tag: i32) -> Transfer 
 }
 
 impl Mpi {
+    /// Lets the library work, for the sake of other ranks. A probe that fails does so, unless it is on `MPI_COMM_SELF`.
+    pub fn poke(&mut self) {
+        let (comm, dialect) = (self.real(Kind::Comm, NOTICES), dialect());
+        real!(self, Iprobe, dialect.any_source, UNUSED_TAG, comm, &mut 0, dialect.ignored_status);
+    }
+
     #[inline(always)]
     pub fn peek_letter(&mut self, comm: Handle, peer: i32, tag: i32) -> Option<&Letter> {
         self.object(comm)?.letters.iter().find(|letter| letter.is_from(peer, tag))

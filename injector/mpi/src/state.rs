@@ -2,12 +2,12 @@
 
 use crate::attributes::Attributes;
 use crate::calls::Recorded;
-use crate::dialect::{Handle, Kind, dialect};
+use crate::dialect::{Handle, dialect};
 use crate::gate::Gate;
 use crate::guest::{self, Guest};
 use crate::mail::Mail;
-use crate::objects::{DELIVERY, Object};
-use crate::real::{self, Constants, Real, real};
+use crate::objects::Object;
+use crate::real::{self, Constants, Real};
 use crate::requests::Request;
 use crate::words::Word;
 use crate::{adopt, arch};
@@ -88,12 +88,6 @@ impl Mpi {
     pub fn refuse(&mut self, what: &str) {
         let rank = self.rank;
         self.refusal.get_or_insert_with(|| format!("rank {rank} has used {what}, which cannot be saved"));
-    }
-
-    /// Lets the library work, for the sake of other ranks.
-    pub fn poke(&mut self) {
-        let (mut found, dialect) = (0, dialect());
-        real!(self, Iprobe, 0, 0, self.real(Kind::Comm, DELIVERY), &mut found, dialect.ignored_status);
     }
 
     /// Whether the guest cannot be called, though this thread has the gate.

@@ -112,8 +112,9 @@ impl Guest {
         header().doors[..self.doors].iter().any(|door| door.stack.load(Acquire) != 0)
     }
 
-    /// It never exits, so nothing else would write out what it has printed.
-    pub fn flush(&self) {
+    /// Does what `exit` would. MPICH 5 takes leave of its launcher only there.
+    pub fn wind_up(&self) {
+        call(self.symbol(c"__cxa_finalize"), &words![0]);
         call(self.symbol(c"fflush"), &words![0]);
     }
 }
