@@ -21,7 +21,6 @@ pub const UNUSED: u64 = 0;
 pub const SHIMMED: u64 = 1;
 /// It runs by itself, so the process cannot be saved.
 pub const UNSHIMMED: u64 = 2;
-pub const SESSION: u64 = 3;
 
 /// The first arguments that make ckpt's programs stand in for a launcher, and supervise a rank.
 pub const STAND_IN: &core::ffi::CStr = c"ckpt-step";

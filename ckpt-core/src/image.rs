@@ -6,6 +6,7 @@ use crate::contents::{Content, Kind};
 use crate::descriptors::{Description, Object};
 use crate::files::{File, Role};
 use crate::ipc::SystemV;
+use crate::memory::Backing;
 use crate::process::{Life, Live, Process};
 use crate::types::{BytePath, Bytes, TaskId};
 use anyhow::{Context, Result, bail, ensure};
@@ -111,6 +112,17 @@ impl Image {
             .filter(is_whole)
             .filter(is_hashed)
             .map(|file| &*file.path)
+    }
+
+    /// What a restart makes anew for this image alone, though processes outside it may share it.
+    pub fn private_objects(&self) -> BTreeSet<String> {
+        let shared = self.live().flat_map(|(_, live)| &live.memory.mappings).filter(|mapping| mapping.shared);
+        let files = shared.filter_map(|mapping| {
+            if let Backing::File { file, .. } = mapping.backing { self.files.get(file.0) } else { None }
+        });
+        let nameless = files.filter(|file| matches!(file.role, Role::Memory { .. } | Role::Deleted));
+        let memory = nameless.map(|file| format!("the memory of {} (inode {})", file.path.display(), file.stamp.inode));
+        memory.chain(self.system_v.iter().map(SystemV::name)).collect()
     }
 
     /// For a checkpoint that answers a `SIGTERM`, which the restarted job is not to get.

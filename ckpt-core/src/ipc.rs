@@ -52,6 +52,18 @@ enum Holds {
     Messages(#[n(0)] Vec<Bytes>),
 }
 
+impl SystemV {
+    /// What tells it from every other on its node.
+    pub fn name(&self) -> String {
+        let kind = match self.holds {
+            Holds::Memory(_) => "shared memory segment",
+            Holds::Values(_) => "semaphore set",
+            Holds::Messages(_) => "message queue",
+        };
+        format!("the System V {kind} {}", self.ids[1])
+    }
+}
+
 /// A segment that is attached to this process.
 pub struct Attached(u64);
 

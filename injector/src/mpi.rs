@@ -9,7 +9,7 @@ use crate::patch::overwrite;
 use crate::sys::sys;
 use crate::{STATE, arch};
 use ckpt_abi::arch::far_jump;
-use ckpt_abi::mpi::{GUEST, Header, SESSION, SHIM_ENTRY, SHIM_NAME, SHIMMED, UNSHIMMED, UNUSED};
+use ckpt_abi::mpi::{GUEST, Header, SHIM_ENTRY, SHIM_NAME, SHIMMED, UNSHIMMED, UNUSED};
 use ckpt_abi::notice::{Notice, SHIM};
 use core::mem::transmute;
 use core::sync::atomic::AtomicU64;
@@ -19,6 +19,8 @@ type Start = extern "C" fn(u64, u64, u64, u64) -> i32;
 /// Takes an address in the MPI library and a thread level, or zeros when another library has been loaded.
 type Adopt = extern "C" fn(u64, i32);
 
+const THREAD_SINGLE: i32 = 0;
+const THREAD_MULTIPLE: i32 = 3;
 const STARTS: [(&[u8], Start); 3] =
     [(b"PMPI_Init", start::<0>), (b"PMPI_Init_thread", start::<1>), (b"PMPI_Session_init", start::<2>)];
 
@@ -60,7 +62,7 @@ fn watch_library() -> bool {
 }
 
 extern "C" fn start<const WHICH: usize>(first: u64, second: u64, third: u64, fourth: u64) -> i32 {
-    STATE.mpi.store(if WHICH == 2 { SESSION } else { UNSHIMMED }, Relaxed);
+    STATE.mpi.store(UNSHIMMED, Relaxed);
     for [address, low, high] in REPLACED.each_ref().map(|words| words.each_ref().map(|word| word.load(Relaxed))) {
         if address != 0 {
             // SAFETY: these bytes were there before.
@@ -68,12 +70,12 @@ extern "C" fn start<const WHICH: usize>(first: u64, second: u64, third: u64, fou
         }
     }
     let function = REPLACED[WHICH][0].load(Relaxed);
-    if let Some(adopt) = (WHICH != 2).then(load_shim).flatten() {
+    if let Some(adopt) = load_shim() {
         ADOPT.store(adopt as usize as u64, Relaxed);
         STATE.mpi.store(SHIMMED, Relaxed);
         signals::wrap_all();
         library::on_load(loaded);
-        adopt(function, if WHICH == 1 { third as i32 } else { 0 });
+        adopt(function, [THREAD_SINGLE, third as i32, THREAD_MULTIPLE][WHICH]);
     }
     // SAFETY: the program has called this function with these arguments.
     unsafe { transmute::<u64, Start>(function)(first, second, third, fourth) }

@@ -16,6 +16,8 @@ use std::fmt::Write;
 
 #[derive(Serialize)]
 struct ProcessView {
+    /// Nothing outside MPI, or for a script around it.
+    rank: Option<u32>,
     pid: i32,
     parent: i32,
     name: String,
@@ -57,6 +59,7 @@ struct FileView {
 struct Viewer<'a> {
     image: &'a Image,
     reader: &'a Reader,
+    rank: Option<u32>,
 }
 
 impl Viewer<'_> {
@@ -86,6 +89,7 @@ impl Viewer<'_> {
                 .map(|(fd, name)| DescriptorView { fd, name })
         });
         ProcessView {
+            rank: self.rank,
             pid: process.id.0,
             parent: process.parent.0,
             name: process.name.clone(),
@@ -135,11 +139,15 @@ impl Viewer<'_> {
 
 pub fn inspect(dir: &JobDir, from: Option<CheckpointId>) -> Result<Report> {
     let id = from.or(dir.store.ids()?.pop()).with_context(|| format!("{} holds no checkpoint", dir.name.display()))?;
-    let (summary, reader) = (dir.summary(id)?, dir.store.reader(id)?);
-    let image = Image::decode(reader.body())?;
-    let viewer = Viewer { image: &image, reader: &reader };
-    let processes: Vec<ProcessView> = image.processes.iter().map(|process| viewer.process(process)).collect();
-    let files: Vec<FileView> = image.files.iter().map(|file| viewer.file(file)).collect();
+    let (summary, mut processes, mut files) = (dir.summary(id)?, Vec::new(), Vec::new());
+    let parts = dir.parts(&summary.steps).map(|(rank, parts)| (Some(rank), parts.reader(summary.segment)));
+    for (rank, reader) in [(None, dir.store.reader(id).map_err(Into::into))].into_iter().chain(parts) {
+        let reader = reader?;
+        let image = Image::decode(reader.body())?;
+        let viewer = Viewer { image: &image, reader: &reader, rank };
+        processes.extend(image.processes.iter().map(|process| viewer.process(process)));
+        files.extend(image.files.iter().map(|file| viewer.file(file)));
+    }
 
     let mut text = format!(
         "checkpoint {id}, taken {}: {} of memory, {} written\n",
@@ -147,8 +155,9 @@ pub fn inspect(dir: &JobDir, from: Option<CheckpointId>) -> Result<Report> {
         size(summary.totals.memory_bytes),
         size(summary.totals.stored_bytes)
     );
-    for ProcessView { pid, parent, name, state, threads, mappings, descriptors } in &processes {
-        writeln!(text, "\npid {pid} ({}), {state}, child of {parent}", printable(name))?;
+    for ProcessView { rank, pid, parent, name, state, threads, mappings, descriptors } in &processes {
+        let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+        writeln!(text, "\n{rank}pid {pid} ({}), {state}, child of {parent}", printable(name))?;
         threads.iter().try_for_each(|thread| writeln!(text, "  thread {} {}", thread.tid, printable(&thread.name)))?;
         descriptors
             .iter()

@@ -191,7 +191,10 @@ impl Hub {
         while let Ok(message) = inbox.receive() {
             let mut inner = lock(&self.inner);
             match message {
-                Up::Report(wave, report) => self.pass_up(&mut inner, |inner| inner.relay.report(number, wave, report)),
+                Up::Report(wave, mut report) => {
+                    report.private.retain(|_| child == Child::Neighbour);
+                    self.pass_up(&mut inner, |inner| inner.relay.report(number, wave, report))
+                }
                 news => (self.upward)(news),
             }
         }

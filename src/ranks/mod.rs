@@ -6,6 +6,7 @@
 
 pub mod conductor;
 pub mod environment;
+mod foreign;
 pub mod hub;
 pub mod outside;
 pub mod protocol;

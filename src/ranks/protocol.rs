@@ -180,13 +180,21 @@ pub struct Report {
     pub totals: Totals,
     #[n(5)]
     pub notes: BTreeSet<String>,
+    /// What no two ranks may have in common. Each node's are compared by its leader.
+    #[n(6)]
+    pub private: BTreeSet<String>,
 }
 
 impl Merge for Report {
     fn merge(&mut self, other: Self) {
         self.ranks += other.ranks;
         self.tally.merge(other.tally);
-        self.failure = [self.failure.take(), other.failure].into_iter().flatten().min_by_key(|failure| failure.is_busy);
+        let common = other.private.intersection(&self.private).next();
+        let common =
+            common.map(|name| Failure::plain(format!("ranks share {name} outside MPI, which cannot be saved")));
+        self.private.extend(other.private);
+        self.failure =
+            [self.failure.take(), other.failure, common].into_iter().flatten().min_by_key(|failure| failure.is_busy);
         self.paths.extend(other.paths);
         self.totals.add(other.totals);
         self.notes.extend(other.notes.into_iter().take(NOTES.saturating_sub(self.notes.len())));

@@ -356,7 +356,8 @@ impl Rank {
             writer.commit(&image.encode()?, |stored_bytes| {
                 (totals.stored_bytes = stored_bytes, Parts::label(plan.segment)).1
             })?;
-            let report = Report { totals, notes: supervisor::warnings(&image).collect(), ..Report::default() };
+            let (notes, private) = (supervisor::warnings(&image).collect(), image.private_objects());
+            let report = Report { totals, notes, private, ..Report::default() };
             if !plan.stops {
                 return Ok(member.answer(report));
             }
@@ -398,6 +399,9 @@ impl Company for Turn<'_> {
 
     fn frozen(&self, witness: &Mutex<Witness>) -> Result<()> {
         let Rank { member, input, channels, .. } = self.rank;
+        if member.ranks > 1 && !member.hub.has_had_library() {
+            super::foreign::refuse_in(self.rank.watch.job.keeper)?;
+        }
         streams::await_daemon()?;
         let mut paths = lock(witness).doubtful_inputs(member.ticket.job.began).collect();
         let written = loop {

@@ -60,6 +60,18 @@ impl Commission {
         if let Some(words) = words {
             (call.file, call.words) = (words[0].clone(), words);
         }
+        // The launcher may be told to give its ranks a list of its own.
+        for place in 2..call.words.len() {
+            let word = |back: usize| call.words[place - back].as_os_str().as_bytes();
+            let follows = |back: usize, options: &[&str]| options.iter().any(|option| option.as_bytes() == word(back));
+            if follows(1, &["-x"]) && word(0).starts_with(b"LD_PRELOAD=")
+                || follows(2, &["-env", "-genv"]) && word(1) == b"LD_PRELOAD"
+            {
+                [":".as_ref(), self.trap.as_os_str()]
+                    .into_iter()
+                    .for_each(|part: &OsStr| call.words[place].0.as_mut_os_string().push(part));
+            }
+        }
         let variables = &mut call.variables;
         environment::move_to_site(variables, &self.first_site);
         MPI_RANKS.into_iter().chain([SLURM_RANK]).for_each(|name| _ = variables.remove(&name.into()));

@@ -8,8 +8,8 @@ use crate::arch::registers::{RIP, RSP};
 use crate::remote::room;
 use crate::types::{Span, busy};
 use crate::{call, proc};
-use anyhow::{Result, bail};
-use ckpt_abi::mpi::{Door, GUEST, GUEST_MARKER, Header, MAX_DOORS, SESSION, SHIMMED, UNUSED, mark};
+use anyhow::Result;
+use ckpt_abi::mpi::{Door, GUEST, GUEST_MARKER, Header, MAX_DOORS, SHIMMED, UNUSED, mark};
 use nix::unistd::Pid;
 use std::mem::offset_of;
 use std::os::unix::fs::MetadataExt;
@@ -25,7 +25,6 @@ pub fn set_aside(parked: &mut Parked) -> Result<()> {
     match remote.memory.get(remote.agent.variable(MPI))? {
         UNUSED => return Ok(()),
         SHIMMED => {}
-        SESSION => bail!("it has used MPI_Session_init, which cannot be saved"),
         _ => busy!("its MPI library has been started without ckpt's shim, which could not be loaded"),
     }
     // There is none before MPI has started, or after a restart of a program that has finalized it.

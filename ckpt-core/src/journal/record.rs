@@ -138,7 +138,7 @@ impl Recorder {
             let first = !segment.saved.contains_key(path);
             match found {
                 None => segment.absent(path)?,
-                Some(file) => recorder.preserve(segment, path, &file, appends, truncates)?,
+                Some(file) => unless_gone(path, recorder.preserve(segment, path, &file, appends, truncates))?,
             }
             let state =
                 if first { recorder.appends.state(path).filter(|state| *state == Appending::Shared) } else { change };
@@ -165,7 +165,7 @@ impl Recorder {
 
     pub fn removing(&mut self, path: &Path) -> Result<()> {
         self.forget_closing(path)?;
-        self.recording(|recorder, segment| recorder.preserve_removed(segment, path))
+        self.recording(|recorder, segment| unless_gone(path, recorder.preserve_removed(segment, path)))
     }
 
     /// How the job last left the file at `path` says nothing of the next one there.
@@ -335,6 +335,11 @@ impl Recorder {
         let digest = (!linked).then(|| digest(&place, u64::MAX)).transpose()?;
         Ok(Was::File { copy: segment.count, mode: file.mode(), stamp, digest })
     }
+}
+
+/// Another rank may remove a file while it is being kept, and has kept it first.
+fn unless_gone(path: &Path, kept: Result<()>) -> Result<()> {
+    kept.or_else(|error| if path.symlink_metadata().is_err() { Ok(()) } else { Err(error) })
 }
 
 fn create(path: &Path) -> std::io::Result<File> {

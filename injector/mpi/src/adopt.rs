@@ -44,10 +44,25 @@ pub extern "C" fn dispatch(number: u32, args: &Args) -> Word {
 
 #[inline(always)]
 pub fn serve(function: &'static Function, args: &Args) -> Word {
-    let Some(handler) = function.handler.filter(|_| !function.returns_code || !lifecycle::has_finished()) else {
-        return dialect().errors.other.into();
+    let is_unusual = function.takes_info || lifecycle::has_finished();
+    let outcome = if is_unusual {
+        serve_with_care(function, args)
+    } else {
+        function.handler.unwrap_or(unsupported)(function, args)
     };
-    handler(function, args).unwrap_or_else(|fault| errors::raise(function, args, fault).into())
+    outcome.unwrap_or_else(|fault| errors::raise(function, args, fault).into())
+}
+
+/// A few calls may follow `MPI_Finalize`, but after a restart there is no guest for them.
+#[cold]
+fn serve_with_care(function: &'static Function, args: &Args) -> Outcome {
+    let may_follow =
+        || ["MPI_Info_", "MPI_Error_"].iter().any(|start| function.name.starts_with(start)) && crate::guest::exists();
+    if lifecycle::has_finished() && function.returns_code && !may_follow() {
+        return Ok(dialect().errors.other.into());
+    }
+    let args = if function.takes_info { crate::early::adopted(function, args) } else { *args };
+    function.handler.unwrap_or(unsupported)(function, &args)
 }
 
 fn unsupported(function: &'static Function, _: &Args) -> Outcome {
@@ -253,7 +268,8 @@ fn divert(object: &Object, entries: Vec<(u64, Function)>) -> Result<(), String> 
         }
     };
     while_writable(first..last + 16, || {
-        for ((address, function), number) in entries.into_iter().zip(functions().count()..) {
+        for ((address, mut function), number) in entries.into_iter().zip(functions().count()..) {
+            function.replaced = Some((address, Word::from(address).read()));
             FUNCTIONS[number].store(Box::leak(Box::new(function)), Release);
             _ = numbered_jump(address, number as u32, target).map(|jump| Word::from(address).write(jump));
         }

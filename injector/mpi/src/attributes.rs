@@ -105,7 +105,11 @@ pub fn create_keyval(function: &'static Function, args: &Args) -> Outcome {
 }
 
 pub fn free_keyval(_: &'static Function, args: &Args) -> Outcome {
-    enter().attributes.keys.remove(&args[0].read()).ok_or_else(no_such_key)?;
+    let (attributes, number) = (&mut enter().attributes, args[0].read());
+    // MPICH lets a key be freed twice.
+    if attributes.keys.remove(&number).is_none() && !(FIRST_KEY..FIRST_KEY + attributes.count).contains(&number) {
+        return Err(no_such_key());
+    }
     args[0].write(dialect().invalid_keyval);
     SUCCESS
 }

@@ -263,13 +263,5 @@ pub fn unsavable(function: &'static Function, args: &Args) -> Outcome {
     mpi.refuse(&function.name);
     mpi.call_blocking(function, args)?;
     mpi.wrap_result(function, args, None);
-    match function.params[..] {
-        [Param::Ref(kind)] => dialect().write(kind, args[0], 0, dialect().null(kind)),
-        [_, Param::In(Kind::Errhandler), Param::Out(_)] | [.., Param::In(Kind::Errhandler), Param::Out(Kind::Comm)] => {
-            let [errhandler, made] = [1, 0].map(|back| function.handle(args, function.last() - back).1);
-            mpi.assign_errhandler(made, errhandler);
-        }
-        _ => {}
-    }
     SUCCESS
 }

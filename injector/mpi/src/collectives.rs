@@ -1,7 +1,7 @@
 //! Collective calls stay the library's own. They are counted, so that a checkpoint can fall between two.
 
 use crate::dialect::{Handle, Kind, dialect};
-use crate::errors::{Outcome, SUCCESS, check};
+use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
 use crate::objects::Recipe;
 use crate::requests::{Request, Work};
@@ -76,33 +76,25 @@ pub fn collective(function: &'static Function, args: &Args) -> Outcome {
             enter().call_together(function, args, overwrites_input)
         }
         Form::Immediate => enter().start_together(function, args),
-        Form::Persistent => standing(&mut enter(), function, args, true),
+        Form::Persistent => {
+            let (mpi, comm) = (&mut enter(), function.subject(args).1);
+            let object = mpi.together(comm, false, |mpi| Some(standing(mpi, function, args)))?;
+            mpi.found_team(object, comm);
+            SUCCESS
+        }
     }
 }
 
-/// Ranks may start their persistent collectives in different orders, so each is a team of its own.
-fn standing(mpi: &mut Gate, function: &'static Function, args: &Args, is_collective: bool) -> Outcome {
-    let (comm, place) = (function.subject(args).1, function.last());
-    let call = |mpi: &mut Gate| {
-        let prepared = mpi.prepare(function, args);
-        mpi.outside(function.real(), &prepared.args, Some(&function.name)).map(|code| (code, prepared.arrays))
-    };
-    let (code, lent) = if is_collective { mpi.together(comm, false, call) } else { call(mpi).unwrap_or_default() };
-    check(code)?;
+/// Makes a persistent request of the guest's. Ranks may start these in different orders, so each is a team of its own.
+pub fn standing(mpi: &mut Gate, function: &'static Function, args: &Args) -> Result<Handle, Fault> {
+    let (comm, place, prepared) = (function.subject(args).1, function.last(), mpi.prepare(function, args));
+    check(mpi.outside(function.real(), &prepared.args, Some(&function.name)).unwrap_or_default())?;
     let (real, mut recorded) = (function.handle(args, place).1, mpi.record(function, args, None));
-    recorded.lent = lent;
-    let object = match is_collective {
-        true => mpi.add_team(Kind::Request, real, Recipe::Call(recorded), comm),
-        false => mpi.add(Kind::Request, real, Recipe::Call(recorded)),
-    };
+    recorded.lent = prepared.arrays;
+    let object = mpi.add(Kind::Request, real, Recipe::Call(recorded));
     let request = mpi.requests.insert(Request::persistent(Work::Standing(object, comm)));
     dialect().write(Kind::Request, args[place], 0, Handle::of(request));
-    SUCCESS
-}
-
-/// The two ends match once, when they are made, and no drain reaches what they have sent.
-pub fn partitioned(function: &'static Function, args: &Args) -> Outcome {
-    standing(&mut enter(), function, args, false)
+    Ok(object)
 }
 
 pub fn shared_setting(function: &'static Function, args: &Args) -> Outcome {

@@ -206,12 +206,15 @@ pub fn assemble_comm(function: &'static Function, args: &Args) -> Outcome {
     mpi.call_blocking(function, args)?;
     let is_null = known_as(function.handle(args, place).1).is_some();
     mpi.wrap_result(function, args, None);
-    let (comm, tag) = (function.handle(args, place).1, args[place - 1].int());
-    if let Some(shape) = mpi.shape(comm).filter(|_| !is_null).cloned() {
-        let parent = mpi.team(function.subject(args).1).filter(|_| shape.remote.is_empty()).map(|parent| parent.id);
-        let key = digest((shape.digest(), parent, tag));
-        let id = digest((key, *mpi.assemblies.entry(key).and_modify(|count| *count += 1).or_default()));
-        _ = mpi.team(comm).map(|team| team.id = id);
+    let (comm, text) = (function.handle(args, place).1, function.place(Param::String));
+    let Some(shape) = mpi.shape(comm).filter(|_| !is_null).cloned() else { return SUCCESS };
+    let parent = mpi.team(function.subject(args).1).filter(|_| shape.remote.is_empty()).map(|parent| parent.id);
+    let tag = text.map_or_else(|| digest(args[place - 1].int()), |text| digest(args[text].string()));
+    let id = mpi.assembled_id(digest((shape.digest(), parent, tag)), false);
+    _ = mpi.team(comm).map(|team| team.id = id);
+    if let Some(errhandler) = function.place(Param::In(Kind::Errhandler)) {
+        mpi.return_errors(mpi.real.Comm_set_errhandler, mpi.real(Kind::Comm, comm));
+        mpi.assign_errhandler(comm, function.handle(args, errhandler).1);
     }
     SUCCESS
 }

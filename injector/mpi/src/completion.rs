@@ -71,8 +71,9 @@ impl Handles {
 
     #[inline(always)]
     fn reap_one(self, mpi: &mut Gate, place: usize, status: Word) -> Outcome {
+        let is_empty = self.phase(mpi, place) == Phase::Idle;
         let (result, fault) = self.reap(mpi, place);
-        result.write(dialect().status_at(status, 0), None);
+        result.write(dialect().status_at(status, 0), is_empty.then_some(0));
         fault.map_or(SUCCESS, Err)
     }
 
@@ -129,7 +130,7 @@ pub fn get_status(function: &'static Function, args: &Args) -> Outcome {
         general::conclude(mpi, index, false);
     }
     let status = done.map_or_else(Status::empty, |index| mpi.requests[index].status);
-    status.write(dialect().status_at(args[2], 0).filter(|_| is_complete), None);
+    status.write(dialect().status_at(args[2], 0).filter(|_| is_complete), done.is_none().then_some(0));
     SUCCESS
 }
 
@@ -154,7 +155,7 @@ pub fn complete_any(function: &'static Function, args: &Args) -> Outcome {
     let found = handles.poll_for_any(mpi, waits(function));
     args[2].write(found.flatten().map_or(UNDEFINED, |place| place as i32));
     _ = (!waits(function)).then(|| args[3].write(i32::from(found != Some(None))));
-    _ = found.is_none().then(|| Status::empty().write(dialect().status_at(status, 0), None));
+    _ = found.is_none().then(|| Status::empty().write(dialect().status_at(status, 0), Some(0)));
     found.flatten().map_or(SUCCESS, |place| handles.reap_one(mpi, place, status))
 }
 
@@ -182,6 +183,7 @@ pub fn start(function: &'static Function, args: &Args) -> Outcome {
             Some(object) => check(mpi.together(object, false, |mpi| {
                 let mut real = mpi.object(object)?.real;
                 let code = real!(mpi, Start, &mut real);
+                _ = mpi.partitions(object).map(|partitions| partitions.unready = partitions.count);
                 (mpi.requests[index].real, mpi.requests[index].phase) =
                     (real, if code == 0 { Phase::Running } else { Phase::Idle });
                 Some(code)

@@ -146,7 +146,8 @@ pub fn open_file(function: &'static Function, args: &Args) -> Outcome {
     };
     mpi.hold(comm);
     let (handle, errhandler) =
-        (mpi.add_team(Kind::File, function.handle(args, 4).1, Recipe::File(Box::new(file)), comm), mpi.file_errhandler);
+        (mpi.add(Kind::File, function.handle(args, 4).1, Recipe::File(Box::new(file))), mpi.file_errhandler);
+    mpi.found_team(handle, comm);
     mpi.assign_errhandler(handle, errhandler);
     mpi.add_hints(handle, function, args);
     dialect().write(Kind::File, args[4], 0, handle);

@@ -5,17 +5,19 @@ use crate::dialect::{Handle, Kind, dialect};
 use crate::errors::{Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
 use crate::real::real;
-use crate::requests::Work;
 use crate::table::Function;
 use crate::words::{Args, Word, words};
-use crate::{attributes, helper};
+use crate::{attributes, helper, sessions};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::time::Instant;
 
-/// The thread that has started MPI, and when.
-static START: OnceLock<(u64, Instant)> = OnceLock::new();
+/// The thread that has called `MPI_Init`.
+static MAIN_THREAD: OnceLock<u64> = OnceLock::new();
+static EPOCH: OnceLock<Instant> = OnceLock::new();
+static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
+/// Whether the guest is.
 static HAS_FINISHED: AtomicBool = AtomicBool::new(false);
 /// The thread level that the program has been promised.
 pub static LEVEL: AtomicI32 = AtomicI32::new(0);
@@ -25,6 +27,10 @@ pub fn has_finished() -> bool {
     HAS_FINISHED.load(Acquire)
 }
 
+pub fn has_open_world() -> bool {
+    MAIN_THREAD.get().is_some() && !IS_FINALIZED.load(Acquire)
+}
+
 fn answer(place: Word, value: impl Into<i32>) -> Outcome {
     place.write::<i32>(value.into());
     SUCCESS
@@ -32,7 +38,8 @@ fn answer(place: Word, value: impl Into<i32>) -> Outcome {
 
 /// The guest has been started by now.
 pub fn init(function: &'static Function, args: &Args) -> Outcome {
-    START.set((thread_pointer(), Instant::now())).map_err(|_| dialect().errors.other)?;
+    MAIN_THREAD.set(thread_pointer()).map_err(|_| dialect().errors.other)?;
+    EPOCH.get_or_init(Instant::now);
     if function.params.len() == 4 { answer(args[3], LEVEL.load(Relaxed)) } else { SUCCESS }
 }
 
@@ -43,25 +50,33 @@ impl Gate {
 }
 
 /// Ranks that finish early wait in a barrier, where they can be saved, rather than in the library's own.
-pub fn finalize(_: &'static Function, _: &Args) -> Outcome {
-    let (mpi, dialect) = (&mut enter(), dialect());
-    let deleted = [dialect.own, dialect.world].map(|comm| attributes::delete_all(mpi, Kind::Comm, comm));
-    mpi.flush_abandoned(|request| request.copy.is_some() && matches!(request.work, Work::Send(..)));
-    check(mpi.barrier(dialect.world))?;
+pub fn end_guest(mpi: &mut Gate) -> Outcome {
+    mpi.flush_abandoned(|request| request.copy.is_some());
+    check(mpi.barrier(dialect().world))?;
     check(real!(mpi, Finalize))?;
     mpi.guest.wind_up();
     (0..mpi.objects.capacity()).for_each(|index| _ = mpi.window(Handle::of(index)).map(|window| window.forget_name()));
     HAS_FINISHED.store(true, Release);
     helper::finish();
+    SUCCESS
+}
+
+pub fn finalize(_: &'static Function, _: &Args) -> Outcome {
+    let (mpi, dialect) = (&mut enter(), dialect());
+    let deleted = [dialect.own, dialect.world].map(|comm| attributes::delete_all(mpi, Kind::Comm, comm));
+    if !sessions::are_used() {
+        end_guest(mpi)?;
+    }
+    IS_FINALIZED.store(true, Release);
     Ok(deleted.into_iter().find_map(Result::err).map_or(0, |fault| fault.code).into())
 }
 
 pub fn initialized(_: &'static Function, args: &Args) -> Outcome {
-    answer(args[0], true)
+    answer(args[0], MAIN_THREAD.get().is_some())
 }
 
 pub fn finalized(_: &'static Function, args: &Args) -> Outcome {
-    answer(args[0], has_finished())
+    answer(args[0], IS_FINALIZED.load(Acquire))
 }
 
 pub fn query_thread(_: &'static Function, args: &Args) -> Outcome {
@@ -69,16 +84,25 @@ pub fn query_thread(_: &'static Function, args: &Args) -> Outcome {
 }
 
 pub fn is_thread_main(_: &'static Function, args: &Args) -> Outcome {
-    answer(args[0], START.get().is_some_and(|(thread, _)| *thread == thread_pointer()))
+    answer(args[0], MAIN_THREAD.get() == Some(&thread_pointer()))
 }
 
 /// The program's monotonic clock never runs backwards. The guest's would start again at each restart.
 pub fn wtime(_: &'static Function, _: &Args) -> Outcome {
-    Ok(START.get().map_or(0.0, |(_, began)| began.elapsed().as_secs_f64()).to_bits().into())
+    Ok(EPOCH.get_or_init(Instant::now).elapsed().as_secs_f64().to_bits().into())
 }
 
 pub fn wtick(_: &'static Function, _: &Args) -> Outcome {
     Ok(1e-9f64.to_bits().into())
+}
+
+pub fn add_addresses(function: &'static Function, args: &Args) -> Outcome {
+    Ok(args[0].plus(if function.name.ends_with("add") { args[1].0 } else { args[1].0.wrapping_neg() }))
+}
+
+/// The standard has it do nothing, unless a profiling tool replaces it.
+pub fn control_profiling(_: &'static Function, _: &Args) -> Outcome {
+    SUCCESS
 }
 
 pub fn alloc_mem(function: &'static Function, args: &Args) -> Outcome {

@@ -5,11 +5,12 @@ use crate::comms::Shape;
 use crate::dialect::{Handle, Kind, dialect};
 use crate::files::File;
 use crate::mail::Letter;
+use crate::partitioned::Partitions;
 use crate::real::{known, real};
 use crate::state::Mpi;
 use crate::table::{Function, Param};
 use crate::windows::Window;
-use crate::words::{Args, Word};
+use crate::words::{Args, Word, words};
 use ckpt_mpi_coord::{Progress, TeamId};
 use std::collections::VecDeque;
 use std::ffi::CString;
@@ -72,11 +73,21 @@ pub struct Team {
     pub received: u64,
     /// Whether the library has yet to finish making it.
     pub is_pending: bool,
+    /// For the sending end of a partitioned transfer.
+    pub partitions: Partitions,
 }
 
 impl Team {
     pub fn new(id: TeamId, size: usize) -> Self {
-        Self { id, size: size as u32, progress: Progress::default(), sent: 0, received: 0, is_pending: false }
+        Self {
+            id,
+            size: size as u32,
+            progress: Progress::default(),
+            sent: 0,
+            received: 0,
+            is_pending: false,
+            partitions: Partitions::default(),
+        }
     }
 
     /// The id of what the latest collective call has made, which is the same on all members.
@@ -141,12 +152,15 @@ impl Mpi {
         handle
     }
 
-    /// Adds what a collective call on `parent` has made for all its members.
-    pub fn add_team(&mut self, kind: Kind, real: Handle, recipe: Recipe, parent: Handle) -> Handle {
+    /// Gives a team to what a collective call on `parent` has made for all its members.
+    pub fn found_team(&mut self, handle: Handle, parent: Handle) {
         let team = self.team(parent).map(|parent| Team::new(parent.offspring(0), parent.size as usize));
-        let handle = self.add(kind, real, recipe);
         _ = self.object(handle).map(|object| object.team = team);
-        handle
+    }
+
+    /// The id of a team that its members know only by what they have said in making it, and by its age among its like.
+    pub fn assembled_id(&mut self, key: u64, side: bool) -> TeamId {
+        digest((key, *self.assemblies.entry((key, side)).and_modify(|count| *count += 1).or_default()))
     }
 
     /// Gives the program one more handle for something.
@@ -186,6 +200,7 @@ impl Mpi {
                 Kind::Group => _ = real!(self, Group_free, &mut object.real),
                 Kind::Op => _ = real!(self, Op_free, &mut object.real),
                 Kind::Info => _ = real!(self, Info_free, &mut object.real),
+                Kind::Session => _ = real!(self, Session_finalize, &mut object.real),
                 Kind::Request => _ = real!(self, Request_free, &mut object.real),
                 Kind::Type => {
                     known().remove(&object.real);
@@ -234,18 +249,20 @@ impl Mpi {
 
     /// Notes what an info holds now.
     pub fn read_info(&mut self, handle: Handle) {
-        let hints = self.pairs(self.real(Kind::Info, handle));
+        let calls = [self.real.Info_get_nkeys, self.real.Info_get_nthkey, self.real.Info_get];
+        let hints = read_hints(self.real(Kind::Info, handle), |call, args| _ = crate::guest::call(calls[call], args));
         _ = self.object(handle).map(|info| info.hints = hints);
     }
+}
 
-    fn pairs(&self, info: Handle) -> Hints {
-        let (mut count, mut key, mut value, mut found) = (0, [0u8; 256], [0u8; 4096], 0);
-        real!(self, Info_get_nkeys, info, &mut count);
-        let pair = |index: i32| {
-            real!(self, Info_get_nthkey, info, index, &mut key);
-            real!(self, Info_get, info, &key, value.len() - 1, &mut value, &mut found);
-            (Word::from(&key).string().to_owned(), Word::from(&value).string().to_owned())
-        };
-        (0..count).map(pair).collect()
-    }
+/// `call` has a library count the keys (0), name one (1), or give its value (2).
+pub fn read_hints(info: Handle, call: impl Fn(usize, &[Word])) -> Hints {
+    let (mut count, mut key, mut value) = (0, [0u8; 257], [0u8; 4096]);
+    call(0, &words![info, &mut count]);
+    let pair = |index: i32| {
+        call(1, &words![info, index, &mut key]);
+        call(2, &words![info, &key, value.len() - 1, &mut value, &mut 0]);
+        (Word::from(&key).string().to_owned(), Word::from(&value).string().to_owned())
+    };
+    (0..count).map(pair).collect()
 }

@@ -22,7 +22,7 @@ macro_rules! functions {
 }
 
 functions! {
-    Init_thread Finalize Comm_rank Comm_size Comm_dup Comm_free Comm_group Comm_remote_group Comm_test_inter
+    Init_thread Finalize Session_finalize Comm_rank Comm_size Comm_dup Comm_free Comm_group Comm_remote_group Comm_test_inter
     Comm_create_group Intercomm_create Comm_set_errhandler Win_set_errhandler Comm_set_info
     Comm_call_errhandler Error_string Group_incl Group_size Group_translate_ranks Group_free Topo_test Cartdim_get
     Cart_get Cart_create Graphdims_get Graph_get Graph_create Dist_graph_neighbors_count Dist_graph_neighbors

@@ -1,6 +1,6 @@
 //! What a rank reports, and does, to bring the job to a state that can be saved. The gate is closed throughout.
 
-use crate::dialect::{Handle, Kind};
+use crate::dialect::Handle;
 use crate::objects::{Object, Recipe, Team};
 use crate::requests::{Phase, Request, Work};
 use crate::state::Mpi;
@@ -37,7 +37,7 @@ impl Mpi {
         let within = |object: &Object| match &object.recipe {
             Recipe::Window(window) if window.has_open_epoch() => Some("an epoch of one-sided communication"),
             Recipe::File(file) if file.is_split => Some("a split collective on a file"),
-            _ => None,
+            _ => object.team.as_ref().filter(|team| team.partitions.unready > 0).map(|_| "a partitioned send"),
         };
         let place =
             self.blocked.first().copied().or_else(|| self.objects.iter().find_map(|(_, object)| within(object)));
@@ -50,8 +50,6 @@ impl Mpi {
             Recipe::File(file) => file.is_dirty,
             _ => false,
         };
-        let is_partitioned = |object: &Object| object.kind == Kind::Request && object.team.is_none();
-        let partitioned = self.objects.iter().any(|(_, object)| is_partitioned(object));
         let unfinished = self.requests.iter().filter(|(_, request)| is_unfinished(request)).count()
             + self.objects.iter().filter(|(_, object)| has_work(object)).count();
         let mut tally = Tally {
@@ -61,14 +59,7 @@ impl Mpi {
             synchronous: self.mail.unmatched(),
             occupied: self.is_occupied().into(),
             obstacle: self.obstacle(),
-            refusal: self.refusal.clone().or_else(|| {
-                partitioned.then(|| {
-                    format!(
-                        "rank {} has a request of MPI_Psend_init or MPI_Precv_init, which cannot be saved",
-                        self.rank
-                    )
-                })
-            }),
+            refusal: self.refusal.clone(),
             ..Tally::default()
         };
         for team in self.teams() {

@@ -38,8 +38,9 @@ pub struct Mpi {
     pub attributes: Attributes,
     pub error_codes: Vec<Recorded>,
     pub file_errhandler: Handle,
-    /// How often a communicator has been assembled from each set of members.
-    pub assemblies: FxHashMap<u64, u64>,
+    pub early_infos: FxHashMap<Handle, Handle>,
+    /// How many teams there have been of each description that has no parent to tell them apart.
+    pub assemblies: FxHashMap<(u64, bool), u64>,
     pub pace: Option<Pace>,
     /// The calls that threads are in, and that could not be made again after a restart.
     pub blocked: Vec<&'static str>,
@@ -66,6 +67,7 @@ impl Mpi {
             attributes: Attributes::default(),
             error_codes: Vec::new(),
             file_errhandler: dialect().returning,
+            early_infos: FxHashMap::default(),
             assemblies: FxHashMap::default(),
             pace: None,
             blocked: Vec::new(),

@@ -5,7 +5,7 @@ use crate::errors::Outcome;
 use crate::words::{Args, Word};
 use crate::{
     attributes, calls, collectives, comms, completion, datatypes, errors, files, fortran, general, lifecycle, messages,
-    ops, windows,
+    ops, partitioned, sessions, windows,
 };
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -76,6 +76,9 @@ pub struct Function {
     pub is_fortran: bool,
     /// Whether its result is an error code, and it needs MPI to be running.
     pub returns_code: bool,
+    pub takes_info: bool,
+    /// Its address in the program's own copy of the library, and the code that was there.
+    pub replaced: Option<(u64, [u8; 10])>,
     real: AtomicUsize,
 }
 
@@ -92,7 +95,7 @@ fn handler(name: &str) -> Option<Handler> {
     Some(handlers! {
         attributes: create_keyval free_keyval set_proxies set_attr get_attr delete_attr;
         calls: local value blocking setting change_info free unsavable;
-        collectives: collective partitioned shared_setting set_hints close;
+        collectives: collective shared_setting set_hints close;
         comms: duplicate_comm derive_comm assemble_comm disconnect;
         completion: complete get_status complete_all complete_any complete_some start cancel free_request;
         datatypes: named_type duplicate_type get_contents;
@@ -100,10 +103,12 @@ fn handler(name: &str) -> Option<Handler> {
         files: open_file delete_file resize_file set_view get_view get_amode io all_io register_datarep;
         fortran: to_fortran from_fortran;
         general: start_general complete_general general_in_fortran;
-        lifecycle: init finalize initialized finalized query_thread is_thread_main wtime wtick alloc_mem free_mem;
+        lifecycle: init finalize initialized finalized query_thread is_thread_main wtime wtick add_addresses control_profiling alloc_mem free_mem;
         messages: send buffered_send synchronous_send receive sendrecv sendrecv_replace probe receive_matched
             attach_buffer detach_buffer flush_buffer;
         ops: create_op;
+        partitioned: partitioned ready arrived;
+        sessions: open_session;
         windows: create_window allocate_window allocate_shared shared_query attach detach fence open_epoch close_epoch
             lock unlock sync access;
     })
@@ -191,8 +196,19 @@ impl Function {
             subject: numbered().find(|(_, param)| is_subject(param)),
             is_large: name.ends_with("_c"),
             is_fortran: false,
-            returns_code: !["value", "wtime", "wtick", "initialized", "finalized", "to_fortran", "from_fortran"]
-                .contains(&class),
+            takes_info: params.iter().any(|param| matches!(param, Param::In(Kind::Info) | Param::Ref(Kind::Info))),
+            replaced: None,
+            returns_code: ![
+                "value",
+                "wtime",
+                "add_addresses",
+                "wtick",
+                "initialized",
+                "finalized",
+                "to_fortran",
+                "from_fortran",
+            ]
+            .contains(&class),
             real: AtomicUsize::new(0),
             name,
             params,

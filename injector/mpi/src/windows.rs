@@ -49,13 +49,14 @@ struct Segment {
 
 /// The memory is a file with a name, so that a restart gives it to all the ranks of a node as one.
 struct Shared {
-    path: PathBuf,
+    /// The first rank removes it.
+    path: Option<PathBuf>,
     segments: Vec<Segment>,
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        _ = std::fs::remove_file(&self.path);
+        _ = self.path.as_ref().map(std::fs::remove_file);
     }
 }
 
@@ -97,7 +98,8 @@ impl Mpi {
         let comm = window.comm;
         self.hold(comm);
         self.return_errors(self.real.Win_set_errhandler, real);
-        let handle = self.add_team(Kind::Win, real, Recipe::Window(Box::new(window)), comm);
+        let handle = self.add(Kind::Win, real, Recipe::Window(Box::new(window)));
+        self.found_team(handle, comm);
         self.add_hints(handle, function, args);
         dialect().write(Kind::Win, args[function.last()], 0, handle);
         SUCCESS
@@ -214,11 +216,16 @@ pub fn allocate_shared(function: &'static Function, args: &Args) -> Outcome {
         let memory =
             file.and_then(|file| file.set_len(length).and_then(|()| MmapRaw::map_raw(&file))).map_err(no_memory)?;
         let segments = all.iter().scan(Word(memory.as_mut_ptr() as usize), |next, [size, unit, _]| {
-            Some(Segment { base: std::mem::replace(next, next.plus(*size as usize)), size: *size, unit: *unit })
+            let base = std::mem::replace(next, next.plus(*size as usize));
+            Some(Segment {
+                base: if *size > 0 || dialect().is_open_mpi { base } else { Word(0) },
+                size: *size,
+                unit: *unit,
+            })
         });
         let segments: Vec<Segment> = segments.collect();
         (window.own.base, window.memory, window.shared) =
-            (segments[rank].base, Some(memory), Some(Shared { path, segments }));
+            (segments[rank].base, Some(memory), Some(Shared { path: (rank == 0).then_some(path), segments }));
         Ok(())
     })
 }

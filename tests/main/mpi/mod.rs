@@ -4,6 +4,8 @@ mod commands;
 mod languages;
 mod launchers;
 mod locked_down;
+mod parts;
+mod refusals;
 mod streams;
 
 use crate::harness::{Mpi, Sandbox, on_each_mpi, ranks_survive_crashes};
@@ -90,4 +92,10 @@ macro_rules! programs_for_mpich {
     )+};
 }
 
-programs_for_mpich!(large_count_calls_continue, persistent_collectives_start_again, isendrecv_completes_both_halves);
+programs_for_mpich!(
+    partitioned_transfers_start_again,
+    sessions_keep_their_communicators,
+    large_count_calls_continue,
+    persistent_collectives_start_again,
+    isendrecv_completes_both_halves
+);

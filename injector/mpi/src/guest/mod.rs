@@ -25,6 +25,11 @@ pub fn header() -> &'static Header {
     unsafe { &*(GUEST.start as *const Header) }
 }
 
+pub fn exists() -> bool {
+    // SAFETY: it only asks whether the page is mapped.
+    unsafe { arch::syscall(libc::SYS_msync, [GUEST.start, 1, libc::MS_ASYNC as u64, 0, 0, 0]) == 0 }
+}
+
 #[inline(always)]
 pub fn call_through(door: &Door, function: Word, args: &[Word]) -> Word {
     let own = thread_pointer();
