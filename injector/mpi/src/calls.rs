@@ -24,6 +24,12 @@ impl Prepared {
         self.arrays.push(array);
     }
 
+    /// Those that a function takes, and a few more.
+    #[inline(always)]
+    pub fn taken_by(&self, function: &Function) -> &[Word] {
+        if function.params.len() <= 8 { &self.args[..8] } else { &self.args }
+    }
+
     /// The guest writes a result here rather than in the program's memory.
     pub fn redirect(&mut self, place: usize) {
         self.point(place, vec![0]);
@@ -84,7 +90,10 @@ impl Mpi {
 
     #[inline(always)]
     pub fn prepare(&mut self, function: &Function, args: &Args) -> Prepared {
-        let mut prepared = Prepared { args: *args, arrays: Vec::new() };
+        // They have just been stored one by one, and a wider load would have to wait for that.
+        // SAFETY: each is a reference.
+        let copies = args.each_ref().map(|arg| unsafe { std::ptr::read_volatile(arg) });
+        let mut prepared = Prepared { args: copies, arrays: Vec::new() };
         for (place, param) in function.translated.iter().copied() {
             match param {
                 Param::In(kind) => prepared.args[place] = self.real(kind, dialect().handle(kind, args[place])).into(),
@@ -174,7 +183,7 @@ impl Mpi {
 
     /// Gives a handle to the request that a call has left in its last argument. The library completes it alone.
     pub fn wrap_request(&mut self, function: &Function, args: &Args, prepared: Prepared, makes: Option<Handle>) {
-        let (place, subject) = (function.last(), function.subject(args));
+        let (place, subject) = (function.last(), function.subject(args).1);
         let mut held: Vec<Handle> =
             self.named(function, args).into_iter().map(|(_, handle)| handle).chain(makes).collect();
         held.retain(|handle| handle.index().is_some());
@@ -190,7 +199,7 @@ impl Gate {
     #[inline(always)]
     pub fn call_blocking(&mut self, function: &'static Function, args: &Args) -> Outcome {
         let prepared = self.prepare(function, args);
-        let code = self.outside(function.real(), &prepared.args[..function.params.len()], Some(&function.name));
+        let code = self.outside(function.real(), prepared.taken_by(function), Some(&function.name));
         check(code.unwrap_or_default())?;
         if function.params.last() == Some(&Param::Out(Kind::Request)) {
             self.wrap_request(function, args, prepared, None);
@@ -207,7 +216,7 @@ pub fn local(function: &'static Function, args: &Args) -> Outcome {
 pub fn call_local(mpi: &mut Mpi, function: &'static Function, args: &Args) -> Outcome {
     let mut prepared = mpi.prepare(function, args);
     let Some((place, Param::Out(kind))) = function.params.iter().copied().enumerate().next_back() else {
-        return check(guest::call(function.real(), &prepared.args[..function.params.len()]).int());
+        return check(guest::call(function.real(), prepared.taken_by(function)).int());
     };
     // The result may overwrite an argument that has yet to be recorded.
     if !args[place].is_null() {

@@ -51,7 +51,7 @@ impl Gate {
     pub fn call_together(&mut self, function: &'static Function, args: &Args, is_final: bool) -> Outcome {
         check(self.together(function.subject(args).1, !is_final, |mpi| {
             let prepared = mpi.prepare(function, args);
-            mpi.outside(function.real(), &prepared.args[..function.params.len()], is_final.then_some(&function.name))
+            mpi.outside(function.real(), prepared.taken_by(function), is_final.then_some(&function.name))
         }))
     }
 
@@ -59,7 +59,7 @@ impl Gate {
     pub fn start_together(&mut self, function: &'static Function, args: &Args) -> Outcome {
         self.together(function.subject(args).1, false, |mpi| {
             let prepared = mpi.prepare(function, args);
-            let started = check(guest::call(function.real(), &prepared.args[..function.params.len()]).int());
+            let started = check(guest::call(function.real(), prepared.taken_by(function)).int());
             Some(started.inspect(|_| mpi.wrap_request(function, args, prepared, None)))
         })
     }

@@ -172,6 +172,22 @@ impl Mpi {
     }
 }
 
+/// Programs ask these in their inner loops, and the guest is not needed.
+#[inline(always)]
+fn tell(function: &'static Function, args: &Args, fact: impl FnOnce(&Shape) -> i32) -> Outcome {
+    let known =
+        enter().shape(dialect().handle(Kind::Comm, args[0])).filter(|_| !args[1].is_null()).map(|shape| fact(shape));
+    known.map_or_else(|| calls::local(function, args), |fact| (args[1].write(fact), SUCCESS).1)
+}
+
+pub fn rank(function: &'static Function, args: &Args) -> Outcome {
+    tell(function, args, |shape| shape.rank)
+}
+
+pub fn size(function: &'static Function, args: &Args) -> Outcome {
+    tell(function, args, |shape| shape.local.len() as i32)
+}
+
 pub fn derive_comm(function: &'static Function, args: &Args) -> Outcome {
     let mpi = &mut enter();
     mpi.call_together(function, args, false).inspect(|_| mpi.wrap_result(function, args, None))
@@ -222,7 +238,7 @@ pub fn assemble_comm(function: &'static Function, args: &Args) -> Outcome {
 /// Within one world, this is a barrier and a free.
 pub fn disconnect(function: &'static Function, args: &Args) -> Outcome {
     let (mut mpi, (kind, comm)) = (enter(), function.subject(args));
-    mpi.flush_abandoned(|request| request.comm() == Some(comm));
+    mpi.flush_abandoned(|request| request.subject() == Some(comm));
     if mpi.shape(comm).is_some_and(|shape| shape.local.iter().chain(&shape.remote).any(|rank| *rank == UNDEFINED)) {
         attributes::delete_all(&mut mpi, kind, comm)?;
         mpi.call_blocking(function, args)?;

@@ -5,7 +5,7 @@ use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
 use crate::general;
 use crate::real::real;
-use crate::requests::{Phase, Request, Work};
+use crate::requests::{Phase, Request, Tests, Work};
 use crate::table::{Function, Param};
 use crate::words::{Args, Word};
 
@@ -59,8 +59,7 @@ impl Handles {
             general::conclude(mpi, index, true);
         }
         let request = &mut mpi.requests[index];
-        let result =
-            (request.status, (request.error != 0).then(|| Fault { code: request.error, subject: request.subject() }));
+        let result = (request.status, (request.error != 0).then(|| Fault::from(request.error).on(request.subject())));
         request.phase = Phase::Idle;
         if !request.is_persistent {
             mpi.remove_request(index);
@@ -82,10 +81,10 @@ impl Handles {
         let mut first = None;
         for (nth, place) in places.enumerate() {
             let (status, fault) = self.reap(mpi, place);
-            status.write(dialect().status_at(statuses, nth), Some(fault.map_or(0, |fault| fault.code)));
+            status.write(dialect().status_at(statuses, nth), Some(fault.map_or(0, |fault| fault.code())));
             first = first.or(fault);
         }
-        first.map_or(SUCCESS, |fault| Err(Fault { code: dialect().errors.in_status, ..fault }))
+        first.map_or(SUCCESS, |fault| Err(fault.with_code(dialect().errors.in_status)))
     }
 
     /// Polls until some request is complete, or once if the call does not wait. Gives nothing if none is active.
@@ -112,7 +111,7 @@ pub fn complete(function: &'static Function, args: &Args) -> Outcome {
     let mpi = &mut enter();
     let handles = Handles::of(function, args).check(mpi)?;
     if waits(function) {
-        _ = handles.index(0).map(|index| mpi.wait(index));
+        mpi.wait_all(handles.index(0).into_iter());
         return handles.reap_one(mpi, 0, args[1]);
     }
     let is_complete = handles.index(0).is_none_or(|index| mpi.poll(index));
@@ -138,7 +137,7 @@ pub fn complete_all(function: &'static Function, args: &Args) -> Outcome {
     let mpi = &mut enter();
     let handles = Handles::of(function, args).check(mpi)?;
     if waits(function) {
-        handles.indices().for_each(|index| mpi.wait(index));
+        mpi.wait_all(handles.indices());
     } else {
         let is_complete = handles.indices().all(|index| mpi.poll(index));
         args[2].write(i32::from(is_complete));
@@ -190,12 +189,12 @@ pub fn start(function: &'static Function, args: &Args) -> Outcome {
             })),
             None => {
                 let mut request = std::mem::replace(&mut mpi.requests[index], Request::new(Work::Exchange(Handle(0))));
-                let posted = mpi.post(&mut request).inspect_err(|_| request.phase = Phase::Idle);
+                let posted = mpi.post(&mut request, Tests::None).inspect_err(|_| request.phase = Phase::Idle);
                 mpi.requests[index] = request;
                 posted
             }
         };
-        started.map_err(|fault| Fault { subject, ..fault })?;
+        started.map_err(|fault| fault.on(subject))?;
     }
     SUCCESS
 }

@@ -7,7 +7,6 @@ use std::sync::OnceLock;
 
 pub const ANY_TAG: i32 = -1;
 pub const UNDEFINED: i32 = -32766;
-pub const THREAD_SERIALIZED: i32 = 2;
 pub const THREAD_MULTIPLE: i32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

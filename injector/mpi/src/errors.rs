@@ -3,7 +3,7 @@
 
 use crate::dialect::{Handle, Kind, dialect};
 use crate::gate::enter;
-use crate::objects::Recipe;
+use crate::objects::{Recipe, slot};
 use crate::real::real;
 use crate::state::Mpi;
 use crate::table::Function;
@@ -14,16 +14,33 @@ pub type Outcome = Result<Word, Fault>;
 
 pub const SUCCESS: Outcome = Ok(Word(0));
 
+/// An error code, and above it what it is raised on. It fits a register.
 #[derive(Clone, Copy)]
-pub struct Fault {
-    pub code: i32,
-    /// What it is raised on, if not the call's own communicator, window or file.
-    pub subject: Option<(Kind, Handle)>,
-}
+pub struct Fault(u64);
 
 impl From<i32> for Fault {
     fn from(code: i32) -> Self {
-        Self { code, subject: None }
+        Self(u64::from(code as u32))
+    }
+}
+
+impl Fault {
+    pub fn code(self) -> i32 {
+        self.0 as i32
+    }
+
+    pub fn with_code(self, code: i32) -> Self {
+        Self(self.0 >> 32 << 32 | u64::from(code as u32))
+    }
+
+    /// It is raised on this, rather than on the call's own communicator, window or file.
+    pub fn on(self, subject: Option<Handle>) -> Self {
+        Self(subject.and_then(slot).map_or(0, |slot| slot as u64 + 1) << 32 | u64::from(self.0 as u32))
+    }
+
+    fn subject(self) -> Option<Handle> {
+        let slot = ((self.0 >> 32) as usize).checked_sub(1)?;
+        Some([dialect().world, dialect().own].get(slot).copied().unwrap_or(Handle::of(slot)))
     }
 }
 
@@ -36,7 +53,8 @@ pub fn check(code: i32) -> Outcome {
 #[cold]
 pub fn raise(function: &Function, args: &Args, fault: Fault) -> i32 {
     let (mut mpi, dialect) = (enter(), dialect());
-    let (kind, subject) = match fault.subject.unwrap_or_else(|| function.subject(args)) {
+    let own = fault.subject().and_then(|subject| Some((mpi.object(subject)?.kind, subject)));
+    let (kind, subject) = match own.unwrap_or_else(|| function.subject(args)) {
         (Kind::Comm, _) if function.name.starts_with("MPI_File_") => (Kind::File, dialect.null(Kind::File)),
         (kind, subject) if kind == Kind::File || mpi.object(subject).is_some() => (kind, subject),
         _ => (Kind::Comm, dialect.world),
@@ -47,12 +65,12 @@ pub fn raise(function: &Function, args: &Args, fault: Fault) -> i32 {
             drop(mpi);
             let mut subject = if is_fortran { Handle(fortran::number(kind, subject) as usize) } else { subject };
             let name = std::ffi::CString::new(function.name.as_str()).unwrap_or_default();
-            handler.call(&words![&mut subject, &mut { fault.code }, name.as_c_str()]);
+            handler.call(&words![&mut subject, &mut fault.code(), name.as_c_str()]);
         }
         _ if errhandler == dialect.returning => {}
-        _ => mpi.abort(&function.name, fault.code),
+        _ => mpi.abort(&function.name, fault.code()),
     }
-    fault.code
+    fault.code()
 }
 
 impl Mpi {

@@ -77,21 +77,27 @@ pub fn is_wanted() -> bool {
     WANTED.load(Relaxed) != 0
 }
 
+/// For a thread that goes on to [`Gate::take_again`].
+#[inline(always)]
+pub fn let_go(is_nested: bool) {
+    if !is_nested {
+        OWNER.store(0, Release);
+    }
+}
+
 impl Gate {
-    /// `body` lets go of the gate by calling its argument, and the gate is taken again after it.
+    pub fn is_nested(&self) -> bool {
+        self.is_nested
+    }
+
     #[inline(always)]
-    pub fn letting_go<T>(&mut self, body: impl FnOnce(&dyn Fn()) -> T) -> T {
-        let is_nested = self.is_nested;
-        let result = body(&move || _ = (!is_nested).then(|| OWNER.store(0, Release)));
+    pub fn take_again(&mut self) {
         std::mem::forget(enter());
-        result
     }
 
     pub fn unlocked<T>(&mut self, body: impl FnOnce() -> T) -> T {
-        self.letting_go(|let_go| {
-            let_go();
-            body()
-        })
+        let_go(self.is_nested);
+        (body(), self.take_again()).0
     }
 
     /// Between two polls.
@@ -124,9 +130,7 @@ impl DerefMut for Gate {
 impl Drop for Gate {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.is_nested {
-            OWNER.store(0, Release);
-        }
+        let_go(self.is_nested);
     }
 }
 

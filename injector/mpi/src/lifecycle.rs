@@ -68,7 +68,7 @@ pub fn finalize(_: &'static Function, _: &Args) -> Outcome {
         end_guest(mpi)?;
     }
     IS_FINALIZED.store(true, Release);
-    Ok(deleted.into_iter().find_map(Result::err).map_or(0, |fault| fault.code).into())
+    Ok(deleted.into_iter().find_map(Result::err).map_or(0, |fault| fault.code()).into())
 }
 
 pub fn initialized(_: &'static Function, args: &Args) -> Outcome {

@@ -6,7 +6,7 @@
 use crate::dialect::{ANY_TAG, Field, Handle, Kind, Status, dialect};
 use crate::objects::{DELIVERY, NOTICES};
 use crate::real::real;
-use crate::requests::{Mode, Phase, Request, Transfer, Work};
+use crate::requests::{Mode, Phase, Request, Tests, Transfer, Work};
 use crate::state::Mpi;
 use crate::words::Word;
 use rustc_hash::FxHashMap;
@@ -85,13 +85,16 @@ impl Mpi {
 
     #[inline(always)]
     pub fn peek_letter(&mut self, comm: Handle, peer: i32, tag: i32) -> Option<&Letter> {
-        self.object(comm)?.letters.iter().find(|letter| letter.is_from(peer, tag))
+        Some(&self.object(comm)?.letters)
+            .filter(|letters| !letters.is_empty())?
+            .iter()
+            .find(|letter| letter.is_from(peer, tag))
     }
 
     /// A receive or a probe matches it.
-    #[inline(always)]
+    #[cold]
     pub fn take_letter(&mut self, comm: Handle, peer: i32, tag: i32) -> Option<Letter> {
-        let letters = Some(&mut self.object(comm)?.letters).filter(|letters| !letters.is_empty())?;
+        let letters = &mut self.object(comm)?.letters;
         let letter = letters.remove(letters.iter().position(|letter| letter.is_from(peer, tag))?)?;
         self.mail.owed.extend(letter.owes);
         self.acknowledge();
@@ -124,7 +127,7 @@ impl Mpi {
     pub fn deliver(&self, letter: &Letter, into: &Transfer) -> (Status, i32) {
         let (mut status, mut receive) = (Status::default(), Request::new(Work::Exchange(DELIVERY)));
         let from_self = Transfer { peer: 0, tag: 0, comm: DELIVERY, ..*into };
-        let mut error = self.post_real([self.real.Irecv, self.real.Irecv_c], &from_self, &mut receive);
+        let mut error = self.post_real([self.real.Irecv, self.real.Irecv_c], &from_self, &mut receive, Tests::None);
         if error == 0 {
             let (comm, mut size) = (self.real(Kind::Comm, DELIVERY), 0usize);
             real!(self, Type_size_x, self.real(Kind::Type, into.datatype), &mut size);

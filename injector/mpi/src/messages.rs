@@ -6,7 +6,7 @@ use crate::gate::{Gate, enter};
 use crate::guest;
 use crate::objects::DELIVERY;
 use crate::real::real;
-use crate::requests::{Mode, Other, Phase, Request, Transfer, Work};
+use crate::requests::{Mode, Other, Phase, Request, Tests, Transfer, Work};
 use crate::state::Mpi;
 use crate::table::{Form, Function, Param};
 use crate::words::{Args, Word, words};
@@ -31,16 +31,25 @@ fn sized(count: i64, [small, large]: [Word; 2]) -> Word {
 
 impl Mpi {
     #[inline(always)]
-    pub fn post_real(&self, functions: [Word; 2], transfer: &Transfer, request: &mut Request) -> i32 {
+    pub fn post_real(&self, functions: [Word; 2], transfer: &Transfer, request: &mut Request, tests: Tests) -> i32 {
         let Transfer { buffer, count, datatype, peer, tag, comm } = *transfer;
-        let (datatype, comm) = (self.real(Kind::Type, datatype), self.real(Kind::Comm, comm));
+        let (datatype, comm, test) = (self.real(Kind::Type, datatype), self.real(Kind::Comm, comm), self.real.Test);
         request.phase = Phase::Running;
-        guest::call(sized(count, functions), &words![buffer, count, datatype, peer, tag, comm, &mut request.real]).int()
+        guest::inside(
+            #[inline(always)]
+            || {
+                let code = sized(count, functions)
+                    .call(&words![buffer, count, datatype, peer, tag, comm, &mut request.real])
+                    .int();
+                _ = code == 0 && request.test(test, tests);
+                code
+            },
+        )
     }
 
     /// Starts a send or a receive.
     #[inline(always)]
-    pub fn post(&mut self, request: &mut Request) -> Outcome {
+    pub fn post(&mut self, request: &mut Request, tests: Tests) -> Outcome {
         match request.work {
             Work::Send(transfer, Mode::Buffered) => {
                 let copy = self.post_copy(transfer)?;
@@ -48,29 +57,32 @@ impl Mpi {
                 request.finish(Status::empty(), 0);
             }
             Work::Send(transfer, mode) => {
-                let is_synchronous = mode == Mode::Synchronous;
-                let real = &self.real;
+                let (is_synchronous, real) = (mode == Mode::Synchronous, &self.real);
                 let functions = if is_synchronous { [real.Issend, real.Issend_c] } else { [real.Isend, real.Isend_c] };
-                check(self.post_real(functions, &transfer, request))?;
+                check(self.post_real(functions, &transfer, request, tests))?;
                 _ = self
                     .team(transfer.comm)
                     .map(|team| team.sent += u64::from(transfer.peer != dialect().null_process));
-                request.serial = self.mail.sending(&transfer, is_synchronous);
+                request.serial = self.mail.sending(&transfer, is_synchronous && request.phase == Phase::Running);
             }
             Work::Receive(transfer) if transfer.peer == dialect().null_process => {
                 request.finish(Status::from_nobody(), 0)
             }
-            Work::Receive(transfer) => match self.take_letter(transfer.comm, transfer.peer, transfer.tag) {
-                Some(letter) => {
-                    let (status, error) = self.deliver(&letter, &transfer);
-                    request.finish(status, error);
-                }
-                None => {
-                    request.serial = self.next_serial();
-                    check(self.post_real([self.real.Irecv, self.real.Irecv_c], &transfer, request))?;
-                }
-            },
+            Work::Receive(transfer) if self.peek_letter(transfer.comm, transfer.peer, transfer.tag).is_some() => {
+                let letter = self.take_letter(transfer.comm, transfer.peer, transfer.tag);
+                _ = letter
+                    .map(|letter| self.deliver(&letter, &transfer))
+                    .map(|(status, error)| request.finish(status, error));
+            }
+            Work::Receive(transfer) => {
+                request.serial = self.next_serial();
+                check(self.post_real([self.real.Irecv, self.real.Irecv_c], &transfer, request, tests))?;
+                _ = (request.phase == Phase::Arrived).then(|| self.count_receipt(transfer.comm));
+            }
             _ => {}
+        }
+        if request.phase == Phase::Arrived {
+            request.phase = Phase::Done;
         }
         SUCCESS
     }
@@ -99,7 +111,7 @@ impl Mpi {
     }
 
     pub fn post_new(&mut self, mut request: Request) -> Result<usize, Fault> {
-        self.post(&mut request).map(|_| self.add_request(request))
+        self.post(&mut request, Tests::One).map(|_| self.add_request(request))
     }
 }
 
@@ -119,14 +131,13 @@ fn report((status, error): (Status, i32), place: Word) -> Outcome {
 fn begin(function: &Function, args: &Args, work: Work, status: Word) -> Outcome {
     let (mpi, mut request) = (&mut enter(), Request::new(work));
     match function.form {
+        Form::Blocking => {
+            return mpi.post(&mut request, Tests::Many).and_then(|_| report(mpi.conclude(request), status));
+        }
+        Form::Immediate => _ = mpi.post(&mut request, Tests::None)?,
         Form::Persistent => request.is_persistent = true,
-        _ => _ = mpi.post(&mut request)?,
     }
-    if function.form == Form::Blocking {
-        report(mpi.conclude(request), status)
-    } else {
-        give(function, args, mpi.add_request(request))
-    }
+    give(function, args, mpi.add_request(request))
 }
 
 pub fn send(function: &'static Function, args: &Args) -> Outcome {
@@ -160,7 +171,8 @@ pub fn sendrecv_replace(function: &'static Function, args: &Args) -> Outcome {
 #[inline(always)]
 fn exchange(mpi: &mut Gate, function: &Function, args: &Args, send: usize, incoming: Transfer) -> Outcome {
     let mut receive = Request::new(Work::Receive(incoming));
-    mpi.post(&mut receive).inspect_err(|_| mpi.abandon(send))?;
+    mpi.post(&mut receive, if function.form == Form::Blocking { Tests::Many } else { Tests::None })
+        .inspect_err(|_| mpi.abandon(send))?;
     if function.form == Form::Blocking {
         let ((status, error), (_, sending)) = (mpi.conclude(receive), mpi.wait_and_remove(send));
         return report((status, if error == 0 { sending } else { error }), args[function.last()]);
@@ -212,10 +224,10 @@ pub fn receive_matched(function: &'static Function, args: &Args) -> Outcome {
     let (mpi, message) = (&mut enter(), function.handle(args, 3).1);
     let is_message = |index: &usize| matches!(mpi.requests.get(*index), Some(Request { work: Work::Matched(..), .. }));
     let matched = message.index().filter(is_message).map(|index| mpi.requests.remove(index));
-    let comm = matched.as_ref().and_then(Request::comm).unwrap_or(dialect().world);
-    let (into, subject) = (transfer(function, args, 0, 0, 0), (Kind::Comm, comm));
+    let comm = matched.as_ref().and_then(Request::subject).unwrap_or(dialect().world);
+    let into = transfer(function, args, 0, 0, 0);
     let mut request =
-        Request::new(Work::Other(Box::new(Other { subject, held: Vec::new(), lent: Vec::new(), makes: None })));
+        Request::new(Work::Other(Box::new(Other { subject: comm, held: Vec::new(), lent: Vec::new(), makes: None })));
     match matched {
         Some(Request { work: Work::Matched(_, Some(letter)), .. }) => {
             let (status, error) = mpi.deliver(&letter, &into);
@@ -234,9 +246,7 @@ pub fn receive_matched(function: &'static Function, args: &Args) -> Outcome {
     }
     dialect().write(Kind::Message, args[3], 0, dialect().null(Kind::Message));
     match function.form {
-        Form::Blocking => {
-            report(mpi.conclude(request), args[4]).map_err(|fault| Fault { subject: Some(subject), ..fault })
-        }
+        Form::Blocking => report(mpi.conclude(request), args[4]).map_err(|fault| fault.on(Some(comm))),
         _ => give(function, args, mpi.add_request(request)),
     }
 }

@@ -103,7 +103,7 @@ pub fn digest(value: impl Hash) -> u64 {
 }
 
 #[inline(always)]
-fn slot(handle: Handle) -> Option<usize> {
+pub fn slot(handle: Handle) -> Option<usize> {
     handle.index().or_else(|| [dialect().world, dialect().own].iter().position(|own| *own == handle))
 }
 

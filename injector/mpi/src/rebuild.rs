@@ -1,11 +1,11 @@
 //! Starts MPI in a guest, and after a restart makes every object again.
 
-use crate::dialect::{Dialect, Handle, Kind, Status, THREAD_MULTIPLE, THREAD_SERIALIZED, dialect};
+use crate::dialect::{Dialect, Handle, Kind, Status, THREAD_MULTIPLE, dialect};
 use crate::guest::Guest;
 use crate::lifecycle::LEVEL;
 use crate::objects::{BUILT_IN, Hints, Recipe, Team};
 use crate::real::{Real, known, real};
-use crate::requests::{Phase, Request, Work};
+use crate::requests::{Phase, Request, Tests, Work};
 use crate::state::Mpi;
 use ckpt_mpi_coord::library::Greeting;
 use std::rc::Rc;
@@ -16,8 +16,8 @@ impl Mpi {
     fn start_guest(&mut self, level: i32) -> Result<([i32; 3], [Handle; BUILT_IN]), String> {
         self.constants.bind(&self.guest);
         let ([mut provided, mut rank, mut size], [mut notices, mut delivery]) = ([0; 3], [Handle(0); 2]);
-        // The helper calls it too, though never at the same time as the program.
-        let code = real!(self, Init_thread, 0, 0, level.max(THREAD_SERIALIZED), &mut provided);
+        // The helper calls it too, but as the same thread. A higher level would make Open MPI take locks.
+        let code = real!(self, Init_thread, 0, 0, level, &mut provided);
         if code != 0 {
             return Err(format!("MPI_Init has failed with error {code}"));
         }
@@ -145,7 +145,10 @@ impl Mpi {
         for index in running {
             if let Work::Receive(transfer) = self.requests[index].work {
                 let mut again = Request::new(Work::Receive(transfer));
-                self.must("MPI_Irecv", self.post_real([self.real.Irecv, self.real.Irecv_c], &transfer, &mut again))?;
+                self.must(
+                    "MPI_Irecv",
+                    self.post_real([self.real.Irecv, self.real.Irecv_c], &transfer, &mut again, Tests::None),
+                )?;
                 self.requests[index].real = again.real;
             } else {
                 self.requests[index].status = Status::empty();

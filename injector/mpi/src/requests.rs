@@ -3,10 +3,11 @@
 use crate::dialect::{Field, Handle, Kind, Status, dialect};
 use crate::gate::{self, Gate};
 use crate::general::General;
+use crate::guest;
 use crate::mail::Letter;
 use crate::real::real;
 use crate::state::Mpi;
-use crate::words::Word;
+use crate::words::{Word, words};
 
 #[derive(Clone, Copy)]
 pub struct Transfer {
@@ -40,7 +41,7 @@ pub enum Work {
 
 /// Something that the library finishes with no more help from any program.
 pub struct Other {
-    pub subject: (Kind, Handle),
+    pub subject: Handle,
     pub held: Vec<Handle>,
     /// Arrays that the guest reads until then.
     #[expect(dead_code, reason = "they are only kept")]
@@ -54,9 +55,20 @@ pub enum Phase {
     Idle,
     /// The guest has it.
     Running,
+    /// The guest has completed it, and that has yet to be counted.
+    Arrived,
     /// It is complete when its parts are, or when the program says so.
     Waiting,
     Done,
+}
+
+/// How often a request is tested in one visit to the guest.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tests {
+    None,
+    One,
+    /// Until it is complete, or another thread wants the gate.
+    Many,
 }
 
 pub struct Request {
@@ -94,17 +106,30 @@ impl Request {
     }
 
     /// What its errors are raised on.
-    pub fn subject(&self) -> Option<(Kind, Handle)> {
+    pub fn subject(&self) -> Option<Handle> {
         match &self.work {
-            Work::Send(Transfer { comm, .. }, _) | Work::Receive(Transfer { comm, .. }) => Some((Kind::Comm, *comm)),
-            Work::Standing(_, comm) | Work::Exchange(comm) | Work::Matched(comm, _) => Some((Kind::Comm, *comm)),
+            Work::Send(Transfer { comm, .. }, _) | Work::Receive(Transfer { comm, .. }) => Some(*comm),
+            Work::Standing(_, comm) | Work::Exchange(comm) | Work::Matched(comm, _) => Some(*comm),
             Work::Other(other) => Some(other.subject),
             Work::General(_) => None,
         }
     }
 
-    pub fn comm(&self) -> Option<Handle> {
-        self.subject().map(|(_, comm)| comm)
+    /// Asks the guest whether it is complete, from [inside](guest::inside). If so, its phase is [`Phase::Arrived`].
+    #[inline(always)]
+    pub fn test(&mut self, test: Word, tests: Tests) -> bool {
+        let mut is_complete = 0;
+        while tests != Tests::None {
+            self.error = test.call(&words![&mut self.real, &mut is_complete, &mut self.status]).int();
+            if is_complete != 0 || self.error != 0 {
+                self.phase = Phase::Arrived;
+                return true;
+            }
+            if tests == Tests::One || gate::is_wanted() {
+                break;
+            }
+        }
+        false
     }
 
     pub fn finish(&mut self, status: Status, error: i32) {
@@ -178,15 +203,18 @@ impl Mpi {
     #[inline(always)]
     pub fn poll(&mut self, index: usize) -> bool {
         let test = self.real.Test;
-        let (request, mut is_complete) = (&mut self.requests[index], 0);
-        match request.phase {
-            Phase::Idle | Phase::Done => true,
-            Phase::Waiting => self.poll_parts(index),
-            Phase::Running => {
-                let args = crate::words::words![&mut request.real, &mut is_complete, &mut request.status];
-                let error = crate::guest::call(test, &args).int();
-                (is_complete != 0 || error != 0) && (self.completed(index, error), true).1
-            }
+        let request = &mut self.requests[index];
+        if request.phase == Phase::Running {
+            guest::inside(
+                #[inline(always)]
+                || request.test(test, Tests::One),
+            );
+        }
+        match (request.phase, request.error) {
+            (Phase::Idle | Phase::Done, _) => true,
+            (Phase::Running, _) => false,
+            (Phase::Waiting, _) => self.poll_parts(index),
+            (Phase::Arrived, error) => (self.completed(index, error), true).1,
         }
     }
 
@@ -251,35 +279,42 @@ impl Mpi {
 
 impl Gate {
     #[inline(always)]
-    pub fn wait(&mut self, index: usize) {
-        while !self.poll(index) {
+    pub fn wait_all(&mut self, indices: impl Iterator<Item = usize> + Clone) {
+        loop {
+            let (test, requests) = (self.real.Test, &mut self.requests);
+            if indices.clone().any(|index| requests[index].phase == Phase::Running) {
+                let complete =
+                    |index: usize| requests[index].phase != Phase::Running || requests[index].test(test, Tests::Many);
+                guest::inside(
+                    #[inline(always)]
+                    || indices.clone().all(complete),
+                );
+            }
+            let mut is_complete = true;
+            for index in indices.clone() {
+                is_complete &= self.requests[index].phase != Phase::Running && self.poll(index);
+            }
+            if is_complete {
+                return;
+            }
             self.breathe();
         }
     }
 
-    /// Waits for a transfer that has just been posted. It needs a place among the requests only if this thread has to
-    /// let go of the gate.
+    /// Waits for a request that has just been posted. It needs a place among the others only if this thread has to let
+    /// go of the gate.
     #[inline(always)]
-    pub fn conclude(&mut self, mut request: Request) -> (Status, i32) {
-        let mut is_complete = 0;
-        while request.phase == Phase::Running && !matches!(request.work, Work::Send(_, Mode::Synchronous)) {
-            let error = real!(self, Test, &mut request.real, &mut is_complete, &mut request.status);
-            if is_complete != 0 || error != 0 {
-                if let Work::Receive(transfer) = request.work {
-                    self.count_receipt(transfer.comm);
-                }
-                return (request.status, error);
-            }
-            if gate::is_wanted() {
-                break;
-            }
+    pub fn conclude(&mut self, request: Request) -> (Status, i32) {
+        if request.phase == Phase::Done {
+            return (request.status, request.error);
         }
         let index = self.add_request(request);
         self.wait_and_remove(index)
     }
 
+    #[inline(never)]
     pub fn wait_and_remove(&mut self, index: usize) -> (Status, i32) {
-        self.wait(index);
+        self.wait_all([index].into_iter());
         let result = (self.requests[index].status, self.requests[index].error);
         self.remove_request(index);
         result

@@ -3,7 +3,7 @@
 use crate::attributes::Attributes;
 use crate::calls::Recorded;
 use crate::dialect::{Handle, dialect};
-use crate::gate::Gate;
+use crate::gate::{self, Gate};
 use crate::guest::{self, Guest};
 use crate::mail::Mail;
 use crate::objects::Object;
@@ -103,14 +103,24 @@ impl Gate {
     /// which can happen only if it is not `final_call`.
     #[inline(always)]
     pub fn outside(&mut self, function: Word, args: &[Word], final_call: Option<&'static str>) -> Option<i32> {
-        let (door, generation, mut code) = (self.guest.take_door(), self.generation, 0);
-        self.blocked.extend(final_call);
-        self.letting_go(|let_go| {
-            arch::escapable(door, || {
-                let_go();
-                code = guest::call_through(door, function, args).int();
-            })
-        });
+        let is_concurrent = self.is_concurrent;
+        let (door, generation, mut code) = (self.guest.take_door(is_concurrent), self.generation, 0);
+        _ = final_call.map(|name| self.blocked.push(name));
+        let is_nested = self.is_nested();
+        arch::escapable(
+            door,
+            #[inline(always)]
+            || {
+                gate::let_go(is_nested);
+                code = guest::through(
+                    door,
+                    #[inline(always)]
+                    || function.call(args),
+                )
+                .int();
+            },
+        );
+        self.take_again();
         if let Some(place) =
             final_call.and_then(|name| self.blocked.iter().position(|other| std::ptr::eq(*other, name)))
         {

@@ -96,7 +96,7 @@ fn handler(name: &str) -> Option<Handler> {
         attributes: create_keyval free_keyval set_proxies set_attr get_attr delete_attr;
         calls: local value blocking setting change_info free unsavable;
         collectives: collective shared_setting set_hints close;
-        comms: duplicate_comm derive_comm assemble_comm disconnect;
+        comms: duplicate_comm derive_comm assemble_comm disconnect rank size;
         completion: complete get_status complete_all complete_any complete_some start cancel free_request;
         datatypes: named_type duplicate_type get_contents;
         errors: add_error create_errhandler set_errhandler get_errhandler call_errhandler;

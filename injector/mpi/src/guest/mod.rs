@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 pub struct Guest {
     imports: loader::Imports,
     library: Word,
-    /// The first door is for whoever holds the gate. These are for calls that are made without it.
+    /// The first door is for whoever holds the gate. These are for threads that call at once, without it.
     idle_doors: Vec<&'static Door>,
     doors: usize,
 }
@@ -30,17 +30,29 @@ pub fn exists() -> bool {
     unsafe { arch::syscall(libc::SYS_msync, [GUEST.start, 1, libc::MS_ASYNC as u64, 0, 0, 0]) == 0 }
 }
 
+/// Runs `body`, which calls the guest's functions and must neither allocate nor use anything else of the program's C
+/// library. Changing sides takes most of what the shim adds to a call, so `body` should do all that it can.
 #[inline(always)]
-pub fn call_through(door: &Door, function: Word, args: &[Word]) -> Word {
-    let own = thread_pointer();
+pub fn through<T>(door: &Door, body: impl FnOnce() -> T) -> T {
+    let (own, earlier) = (thread_pointer(), door.host.load(Relaxed));
     door.host.store(own, Relaxed);
-    with_thread_pointer(door.guest.load(Relaxed), own, || function.call(args))
+    let result = with_thread_pointer(door.guest.load(Relaxed), own, body);
+    door.host.store(earlier, Relaxed);
+    result
 }
 
-/// The caller holds the gate.
+/// The same for a caller that holds the gate.
+#[inline(always)]
+pub fn inside<T>(body: impl FnOnce() -> T) -> T {
+    through(&header().doors[0], body)
+}
+
 #[inline(always)]
 pub fn call(function: Word, args: &[Word]) -> Word {
-    call_through(&header().doors[0], function, args)
+    inside(
+        #[inline(always)]
+        || function.call(args),
+    )
 }
 
 /// Runs the program's code from a function that the guest has called. A thread of the guest's own stays as it is.
@@ -92,9 +104,10 @@ impl Guest {
         call(self.imports.get(c"dlsym"), &words![self.library, name])
     }
 
+    /// A library that has been promised one thread sees only one.
     #[inline(always)]
-    pub fn take_door(&mut self) -> &'static Door {
-        self.idle_doors.pop().unwrap_or_else(|| self.new_door())
+    pub fn take_door(&mut self, is_concurrent: bool) -> &'static Door {
+        if is_concurrent { self.idle_doors.pop().unwrap_or_else(|| self.new_door()) } else { &header().doors[0] }
     }
 
     #[cold]
@@ -109,7 +122,9 @@ impl Guest {
 
     #[inline(always)]
     pub fn return_door(&mut self, door: &'static Door) {
-        self.idle_doors.push(door);
+        if !std::ptr::eq(door, &header().doors[0]) {
+            self.idle_doors.push(door);
+        }
     }
 
     /// Whether a thread is in the guest without the gate.
