@@ -50,5 +50,6 @@ pub const SHIM: u32 = 11;
 /// The connection goes on as the link to a shim, or to the stand-in for a launcher.
 pub const LIBRARY: u32 = 12;
 pub const STEP: u32 = 13;
-/// The job has got hold of a System V object: add its [`kind`](crate::settings::Alias::kind). `detail` is its real id.
+/// The job has got hold of a System V object: add its [`kind`](crate::settings::Alias::kind). `detail` is its real id,
+/// or -1 if the agent cannot know that.
 pub const IPC: u32 = 16;

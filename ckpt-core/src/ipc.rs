@@ -119,6 +119,10 @@ fn message(id: i32, index: i64, flags: i32, room: u64) -> nix::Result<Bytes> {
 /// The segments stay attached here until the saver has read them.
 pub fn capture(capture: &mut Capture) -> Result<(Vec<SystemV>, Vec<Attached>)> {
     let (mut objects, mut attached) = (Vec::new(), Vec::new());
+    ensure!(
+        capture.witness.ipc.iter().all(|(_, id)| *id >= 0),
+        "a Go program has used System V IPC, whose ids ckpt cannot follow there"
+    );
     capture.witness.ipc.retain(|(kind, id)| status(*kind, *id).is_some());
     for (kind, id) in capture.witness.ipc.iter().copied() {
         let status = status(kind, id).context("a System V object has gone")?;

@@ -230,8 +230,7 @@ impl<'a> Reborn<'a> {
             let keep_news = if live.unheard_stops.contains(&child.id) { WNOWAIT } else { 0 };
             call!(SYS_waitid, P_PID, restore.inner(child.id), room(128), WSTOPPED | keep_news, 0)
         }))?;
-        let activate = (remote.agent.clock_gettime != 0).then(|| Call::new("mprotect", ACTIVATE, Vec::new()));
-        remote.run(live.signals.action_calls().chain(activate))?;
+        remote.run(live.signals.action_calls().chain([Call::new("mprotect", ACTIVATE, Vec::new())]))?;
         let seat_of = |id| self.threads.iter().find(|(thread, _)| thread.id == id).map(|(_, seat)| *seat);
         live.timers.create(remote, seat_of, |task| restore.inner(task))?;
         live.adjustments.restore(remote, restore)?;

@@ -34,6 +34,27 @@ fn static_programs_files_are_put_back() {
     two_crashes(&sandbox);
 }
 
+#[test]
+fn static_programs_system_v_objects_are_kept() {
+    for program in ["queue_keeps_its_messages", "semaphores_keep_their_values", "shared_memory_keeps_its_id"] {
+        let sandbox = Sandbox::new();
+        sandbox.compile(&format!("test-programs/ipc/system_v_{program}.c"), "-static");
+        two_crashes(&sandbox);
+    }
+}
+
+#[test]
+fn go_programs_system_v_objects_are_refused_by_name() {
+    let sandbox = Sandbox::new();
+    let source = sandbox.import("tests/jobs/queue.go");
+    sandbox.succeed(&format!("env CGO_ENABLED=0 GOCACHE=\"$PWD/cache\" /usr/bin/go build -o job {source}"));
+    let mut job = sandbox.start("ckpt-run -d ck -- ./job");
+    job.until("the queue is made", |_| sandbox.path("ready").exists());
+    sandbox.run("ckpt checkpoint ck").exits(1).says("System V");
+    sandbox.write("done", "");
+    job.wait().exits(0);
+}
+
 fn go_job(cgo: u8) {
     let sandbox = Sandbox::new();
     let source = sandbox.import("tests/jobs/ledger.go");

@@ -119,17 +119,19 @@ impl Request {
     #[inline(always)]
     pub fn test(&mut self, test: Word, tests: Tests) -> bool {
         let mut is_complete = 0;
-        while tests != Tests::None {
+        if tests == Tests::None {
+            return false;
+        }
+        loop {
             self.error = test.call(&words![&mut self.real, &mut is_complete, &mut self.status]).int();
             if is_complete != 0 || self.error != 0 {
                 self.phase = Phase::Arrived;
                 return true;
             }
             if tests == Tests::One || gate::is_wanted() {
-                break;
+                return false;
             }
         }
-        false
     }
 
     pub fn finish(&mut self, status: Status, error: i32) {

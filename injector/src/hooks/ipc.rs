@@ -11,6 +11,13 @@ pub const CREATING: &[i64] = &[SYS_shmget, SYS_semget, SYS_msgget];
 pub const USING: &[i64] =
     &[SYS_shmat, SYS_shmctl, SYS_semop, SYS_semtimedop, SYS_semctl, SYS_msgsnd, SYS_msgrcv, SYS_msgctl];
 
+/// For a call whose result the agent does not see.
+pub fn announce(call: &Call) {
+    if CREATING.contains(&call.number) {
+        tell(Notice { kind: IPC, detail: -1, directories: [0; 2] }, [&[], &[]]);
+    }
+}
+
 #[allow(non_upper_case_globals)]
 pub fn translate(mut call: Call) -> Outcome {
     let kind = match call.number {

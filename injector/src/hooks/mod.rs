@@ -17,8 +17,8 @@ use crate::sys::{Socket, insist, part, sys};
 use crate::{STATE, settings};
 use ckpt_abi::arch::{RETRY, SYSCALL};
 use ckpt_abi::notice::{FILE_CALLS, Notice};
-use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
 pub const CALLS: usize = 512;
 pub static WANTED: [AtomicBool; CALLS] = [const { AtomicBool::new(false) }; CALLS];
@@ -66,6 +66,7 @@ pub extern "C" fn intercept(request: &mut Request) {
     let call = Call { number: (request.rax & !ANNOUNCE_ONLY) as i64, args: request.args };
     if request.rax & ANNOUNCE_ONLY != 0 {
         request.rax = call.number as u64;
+        ipc::announce(&call);
         return files::announce(&call);
     }
     let outcome = loop {
@@ -151,10 +152,15 @@ pub fn at_start() {
     own_calls::at_start();
 }
 
-/// Hooks the calls that change files in a static or Go program's own code.
+/// The code of a static program, which has its C library inside.
+static STATIC_TEXT: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+/// Hooks the calls that change files or make System V objects in a static or Go program's own code.
 pub fn in_program(text: core::ops::Range<u64>, is_go: bool) -> i64 {
     want(FILE_CALLS);
+    want(ipc::CREATING);
     if !is_go {
+        STATIC_TEXT.iter().zip([text.start, text.end]).for_each(|(bound, address)| bound.store(address, Relaxed));
         want(&[libc::SYS_rt_sigaction]);
         signals::wrap(libc::SIGTERM);
     }
@@ -165,6 +171,15 @@ pub fn in_program(text: core::ops::Range<u64>, is_go: bool) -> i64 {
 /// Hooks what a restart has made necessary.
 pub fn after_restart() -> i64 {
     let settings = settings();
+    if STATE.clock_gettime.load(Relaxed) == 0 {
+        // Such a program is restarted only in namespaces, which give it all its ids but those of System V.
+        let [start, end] = STATIC_TEXT.each_ref().map(|bound| bound.load(Relaxed));
+        if settings.translate_ipc == 0 || start == 0 {
+            return 0;
+        }
+        want(ipc::USING);
+        return patch(start..end, |patcher| _ = patcher.hook_calls(start..end));
+    }
     let shifted = settings.monotonic_offset != 0 || settings.boottime_offset != 0;
     let groups = [
         (settings.translate_ids != 0, ids::CALLS),
