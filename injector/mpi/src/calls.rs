@@ -199,6 +199,11 @@ impl Gate {
     #[inline(always)]
     pub fn call_blocking(&mut self, function: &'static Function, args: &Args) -> Outcome {
         let prepared = self.prepare(function, args);
+        self.call_prepared(function, args, prepared)
+    }
+
+    #[inline(always)]
+    pub fn call_prepared(&mut self, function: &'static Function, args: &Args, prepared: Prepared) -> Outcome {
         let code = self.outside(function.real(), prepared.taken_by(function), Some(&function.name));
         check(code.unwrap_or_default())?;
         if function.params.last() == Some(&Param::Out(Kind::Request)) {

@@ -86,6 +86,8 @@ pub struct Dialect {
     pub no_process: Handle,
     pub byte: Handle,
     pub packed: Handle,
+    /// In Open MPI, the predefined types whose extent is more than their size.
+    pub padded: Option<[Handle; 4]>,
     pub fatal: Handle,
     pub returning: Handle,
     pub any_source: i32,
@@ -139,6 +141,7 @@ impl Dialect {
             no_process: Handle(0x6c00_0000),
             byte: Handle(0x4c00_010d),
             packed: Handle(0x4c00_010f),
+            padded: None,
             fatal: Handle(0x5400_0000),
             returning: Handle(0x5400_0001),
             any_source: -2,
@@ -186,6 +189,9 @@ impl Dialect {
             no_process: object(c"ompi_message_no_proc"),
             byte: object(c"ompi_mpi_byte"),
             packed: object(c"ompi_mpi_packed"),
+            padded: Some(
+                [c"ompi_mpi_short_int", c"ompi_mpi_long_int", c"ompi_mpi_double_int", c"ompi_mpi_longdbl_int"].map(&object),
+            ),
             fatal: object(c"ompi_mpi_errors_are_fatal"),
             returning: object(c"ompi_mpi_errors_return"),
             any_source: -1,

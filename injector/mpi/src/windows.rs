@@ -8,7 +8,7 @@ use crate::gate::{Gate, enter};
 use crate::objects::{Recipe, digest};
 use crate::real::real;
 use crate::state::Mpi;
-use crate::table::Function;
+use crate::table::{Function, Param};
 use crate::words::{Args, Word, words};
 use memmap2::{MmapMut, MmapRaw};
 use std::os::unix::fs::OpenOptionsExt;
@@ -201,8 +201,8 @@ pub fn allocate_shared(function: &'static Function, args: &Args) -> Outcome {
         let (own, mut all) = ([window.own.size.max(0), window.own.unit, name as i64], vec![[0i64; 3]; count]);
         let (byte, comm, bytes) =
             (mpi.real(Kind::Type, dialect().byte), mpi.real(Kind::Comm, window.comm), size_of_val(&own));
-        let args = words![&own, bytes, byte, &mut all[..], bytes, byte, comm];
-        check(mpi.outside(mpi.real.Allgather, &args, Some(&function.name)).unwrap_or_default())?;
+        let gather = words![&own, bytes, byte, &mut all[..], bytes, byte, comm];
+        check(mpi.outside(mpi.real.Allgather, &gather, Some(&function.name)).unwrap_or_default())?;
         let path = PathBuf::from(format!("/dev/shm/ckpt-window-{:016x}", all[0][2]));
         let file = std::fs::File::options()
             .read(true)
@@ -215,10 +215,12 @@ pub fn allocate_shared(function: &'static Function, args: &Args) -> Outcome {
         let length = all.iter().map(|[size, ..]| *size as u64).sum::<u64>().max(1);
         let memory =
             file.and_then(|file| file.set_len(length).and_then(|()| MmapRaw::map_raw(&file))).map_err(no_memory)?;
+        let hints = mpi.object(function.handle(args, 2).1).map(|info| &info.hints[..]).unwrap_or_default();
+        let is_scattered = hints.iter().any(|(key, value)| **key == *c"alloc_shared_noncontig" && **value == *c"true");
         let segments = all.iter().scan(Word(memory.as_mut_ptr() as usize), |next, [size, unit, _]| {
             let base = std::mem::replace(next, next.plus(*size as usize));
             Some(Segment {
-                base: if *size > 0 || dialect().is_open_mpi { base } else { Word(0) },
+                base: if *size > 0 || dialect().is_open_mpi && !is_scattered { base } else { Word(0) },
                 size: *size,
                 unit: *unit,
             })
@@ -258,7 +260,28 @@ fn opening(function: &'static Function, args: &Args, change: impl FnOnce(&mut Wi
     if mpi.pace.is_some() && mpi.window(handle).is_some_and(|window| window.locks.is_empty()) {
         mpi.keep_pace(handle);
     }
-    mpi.call_blocking(function, args).inspect(|_| _ = mpi.window(handle).map(change))
+    let mut prepared = mpi.prepare(function, args);
+    let arrays = dialect().padded.map_or_else(Vec::new, |padded| wrap_arrays(mpi, function, args, &mut prepared.args, padded));
+    let outcome = mpi.call_prepared(function, args, prepared);
+    arrays.into_iter().for_each(|mut array| _ = real!(mpi, Type_free, &mut array));
+    outcome.inspect(|_| _ = mpi.window(handle).map(change))
+}
+
+/// Open MPI 4 accumulates arrays of `MPI_DOUBLE_INT` and the like wrongly, unless it has allocated the window's memory,
+/// which it never has here. As one element of a derived type they come out right. Gives the types that are made.
+#[inline(always)]
+fn wrap_arrays(mpi: &Mpi, function: &Function, given: &Args, args: &mut Args, padded: [Handle; 4]) -> Vec<Handle> {
+    let mut made = Vec::new();
+    for (place, _) in function.translated.iter().copied().filter(|(_, param)| *param == Param::In(Kind::Type)) {
+        let (element, mut array) = (dialect().handle(Kind::Type, given[place]), Handle(0));
+        if padded.contains(&element) && function.params[place - 1] == Param::Count && args[place - 1].int() > 1 {
+            real!(mpi, Type_create_hindexed, 1, &args[place - 1].int(), &0usize, args[place], &mut array);
+            real!(mpi, Type_commit, &mut array);
+            (args[place - 1], args[place]) = (Word(1), array.into());
+            made.push(array);
+        }
+    }
+    made
 }
 
 pub fn attach(function: &'static Function, args: &Args) -> Outcome {
