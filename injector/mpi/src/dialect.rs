@@ -190,7 +190,8 @@ impl Dialect {
             byte: object(c"ompi_mpi_byte"),
             packed: object(c"ompi_mpi_packed"),
             padded: Some(
-                [c"ompi_mpi_short_int", c"ompi_mpi_long_int", c"ompi_mpi_double_int", c"ompi_mpi_longdbl_int"].map(&object),
+                [c"ompi_mpi_short_int", c"ompi_mpi_long_int", c"ompi_mpi_double_int", c"ompi_mpi_longdbl_int"]
+                    .map(&object),
             ),
             fatal: object(c"ompi_mpi_errors_are_fatal"),
             returning: object(c"ompi_mpi_errors_return"),

@@ -24,6 +24,8 @@ const NO_CACHES: [&str; 13] = [
     "MV2_USE_LAZY_MEM_UNREGISTER=0",
     "MVP_USE_LAZY_MEM_UNREGISTER=0",
 ];
+/// Open MPI's `treematch` has a race that hangs `MPI_Dist_graph_create`, and the shim's timing brings it out.
+const NO_REORDERING: &str = "OMPI_MCA_topo=^treematch";
 /// Before glibc 2.35, the linker moves the program's `brk` to read its tunables.
 const WITHHELD: [&str; 3] = ["LD_PRELOAD", "LD_AUDIT", "GLIBC_TUNABLES"];
 
@@ -54,7 +56,8 @@ impl Additions {
 
     pub fn applied(&self, greeting: &Greeting) -> Vec<CString> {
         let given = greeting.environment.iter().map(|entry| &entry[..]).chain(self.entries.iter().map(Vec::as_slice));
-        let entries = given.chain(NO_CACHES.map(str::as_bytes)).chain([GUEST_MARKER.to_bytes()]);
+        let entries =
+            given.chain(NO_CACHES.map(str::as_bytes)).chain([NO_REORDERING.as_bytes(), GUEST_MARKER.to_bytes()]);
         let split = entries.filter_map(|entry| {
             entry.iter().position(|byte| *byte == b'=').map(|end| (&entry[..end], entry[end + 1..].to_vec()))
         });

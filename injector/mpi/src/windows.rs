@@ -261,7 +261,8 @@ fn opening(function: &'static Function, args: &Args, change: impl FnOnce(&mut Wi
         mpi.keep_pace(handle);
     }
     let mut prepared = mpi.prepare(function, args);
-    let arrays = dialect().padded.map_or_else(Vec::new, |padded| wrap_arrays(mpi, function, args, &mut prepared.args, padded));
+    let arrays =
+        dialect().padded.map_or_else(Vec::new, |padded| wrap_arrays(mpi, function, args, &mut prepared.args, padded));
     let outcome = mpi.call_prepared(function, args, prepared);
     arrays.into_iter().for_each(|mut array| _ = real!(mpi, Type_free, &mut array));
     outcome.inspect(|_| _ = mpi.window(handle).map(change))
