@@ -1,5 +1,6 @@
 //! The command lines.
 
+use crate::job::Redundancy;
 use anyhow::{Result, bail};
 use ckpt_core::arch::cpu::Level;
 use ckpt_policy::Interval;
@@ -7,7 +8,7 @@ use ckpt_storage::{CheckpointId, Trust};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use std::ffi::{OsStr, OsString};
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -16,6 +17,7 @@ Examples:
   ckpt-run -- ./simulate input.dat            protect a program; after a crash, `ckpt restart`
   ckpt-run --resume -i 30m -- ./simulate      the same line starts it and continues it
   ckpt-run -- mpirun -n 64 ./solver           protect an MPI job
+  ckpt-run --local-dir /scratch -- ./solver   write to the node's disk, and drain in the background
 
 Each option has a variable, such as CKPT_INTERVAL or CKPT_RESUME=1.
 Exit status: the job's own; 75 if it was checkpointed and stopped; 125 if ckpt-run refused or failed;
@@ -71,7 +73,16 @@ pub struct Options {
     /// The time between checkpoints: 90s, 10m, 1h30m, 01:30:00, auto or never [default: auto]
     #[arg(short, long, env = "CKPT_INTERVAL", value_name = "T")]
     pub interval: Option<Interval>,
-    /// How many checkpoints to keep [default: 2]
+    /// A directory on each node's own disk. Checkpoints land there, and drain to --dir in the background
+    #[arg(long, env = "CKPT_LOCAL_DIR", value_name = "DIR")]
+    pub local_dir: Option<PathBuf>,
+    /// How a checkpoint that has yet to drain survives the loss of a node [default: partner]
+    #[arg(long, env = "CKPT_REDUNDANCY", value_name = "KIND", ignore_case = true)]
+    pub redundancy: Option<Redundancy>,
+    /// The most that each node drains in a second: 100MB, 1GiB or unlimited [default: unlimited]
+    #[arg(long, env = "CKPT_DRAIN_RATE", value_name = "SIZE", value_parser = rate)]
+    pub drain_rate: Option<Rate>,
+    /// How many checkpoints to keep at each level [default: 2]
     #[arg(long, env = "CKPT_KEEP", value_name = "N")]
     pub keep: Option<NonZeroU32>,
     /// When the job ends with status 0, remove all checkpoints, even those asked for by hand
@@ -87,7 +98,23 @@ pub struct Options {
     #[arg(short, long)]
     verbose: bool,
     #[command(flatten)]
-    pub trust: Trusting,
+    pub access: Reading,
+}
+
+/// Bytes a second, if there is a limit.
+#[derive(Clone, Copy)]
+pub struct Rate(pub Option<NonZeroU64>);
+
+fn rate(text: &str) -> Result<Rate, &'static str> {
+    let text = text.trim().to_lowercase();
+    let size = text.strip_suffix("/s").unwrap_or(&text);
+    let bytes = size.parse::<bytesize::ByteSize>().ok().filter(|_| size.ends_with(char::is_alphabetic));
+    match bytes.and_then(|bytes| NonZeroU64::new(bytes.0)) {
+        None if size != "unlimited" => {
+            Err("write bytes a second with their unit, such as 100MB or 1GiB, or `unlimited`")
+        }
+        limit => Ok(Rate(limit)),
+    }
 }
 
 impl Options {
@@ -102,14 +129,17 @@ impl Options {
 }
 
 #[derive(Args)]
-pub struct Trusting {
+pub struct Reading {
+    /// Encrypt and authenticate what is stored, with any file of 32 bytes or more [default: the one that the job last had]
+    #[arg(long, env = "CKPT_KEY_FILE", value_name = "FILE")]
+    pub key_file: Option<PathBuf>,
     /// Use checkpoints that another user owns or could have changed. Restarting one runs its code as you
     #[arg(long)]
     trust: bool,
 }
 
-impl Trusting {
-    pub fn get(&self) -> Result<Trust> {
+impl Reading {
+    pub fn trust(&self) -> Result<Trust> {
         Ok(if self.trust || is_set("CKPT_TRUST")? { Trust::Anyone } else { Trust::OwnerOnly })
     }
 }
@@ -186,7 +216,7 @@ pub struct Target {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub trust: Trusting,
+    pub access: Reading,
 }
 
 #[derive(Subcommand)]
@@ -211,8 +241,16 @@ pub enum Report {
         #[arg(long, value_name = "ID")]
         from: Option<CheckpointId>,
     },
-    /// Read and check every stored byte
+    /// Read and check every stored byte, and heal a damaged copy from a good one
     Verify(Target),
+    /// Return when the newest checkpoint is durable in DIR. After a job has died, run it on each of its nodes
+    Flush {
+        #[command(flatten)]
+        target: Target,
+        /// If the job is not running: the most to drain in a second [default: what the job last had]
+        #[arg(long, env = "CKPT_DRAIN_RATE", value_name = "SIZE", value_parser = rate)]
+        drain_rate: Option<Rate>,
+    },
     /// Remove older checkpoints and free their space
     Prune {
         #[command(flatten)]

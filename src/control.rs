@@ -1,7 +1,7 @@
 //! Requests to a running job's supervisor.
 //!
 //! On the job's own host they go over a socket that serves only its user. From anywhere else they are files under
-//! `requests/`, which the supervisor looks for every second. No network port is opened.
+//! `requests/`, which the supervisor looks for every second. No network port is needed.
 
 use crate::job::JobDir;
 use crate::job::owner::Owner;
@@ -22,6 +22,7 @@ const POLL: Duration = Duration::from_millis(100);
 pub enum Request {
     Checkpoint { stop: bool },
     Prune { keep: u32 },
+    Flush,
 }
 
 /// What a command prints.
@@ -61,7 +62,7 @@ impl Asker {
         let take = |path: PathBuf| {
             let addressee: u64 = path.file_name()?.to_str()?.split_once('-')?.0.parse().ok()?;
             let is_request = path.extension().is_some_and(|extension| extension == "ask");
-            let bytes = (is_request && addressee == generation).then(|| private::read(&path, dir.trust));
+            let bytes = (is_request && addressee == generation).then(|| private::read(&path, dir.access.trust));
             // The owner before this one may have left an answer that has yet to be read.
             if is_request || addressee + 1 < generation {
                 _ = fs::remove_file(&path);
@@ -99,7 +100,9 @@ impl Asker {
 
 /// Asks the job's supervisor, and waits for the answer. Gives nothing if no job is running.
 pub fn ask(dir: &JobDir, request: Request, progress: impl Fn(u64, u64)) -> Result<Option<Report>> {
-    let Some(owner) = Owner::of(dir).filter(Owner::lives) else { return Ok(None) };
+    // Flushing is safe beside a job, so it need not wait until the job is certainly dead.
+    let lives = if matches!(request, Request::Flush) { Owner::is_lively } else { Owner::lives };
+    let Some(owner) = Owner::of(dir).filter(lives) else { return Ok(None) };
     if owner.claim.as_ref().is_none_or(|claim| claim.control.is_none()) {
         return Ok(None);
     }
@@ -117,7 +120,7 @@ pub fn ask(dir: &JobDir, request: Request, progress: impl Fn(u64, u64)) -> Resul
             let path = dir.path.join(REQUESTS).join(format!("{}-{:x}.ask", owner.generation, rand::random::<u64>()));
             private::create_dir(&dir.path.join(REQUESTS))?;
             private::write(&path, &request)?;
-            Box::new(move || await_file(dir, &path, owner.generation))
+            Box::new(move || await_file(dir, &path, |now| now.generation == owner.generation && lives(now)))
         }
     };
     loop {
@@ -130,14 +133,14 @@ pub fn ask(dir: &JobDir, request: Request, progress: impl Fn(u64, u64)) -> Resul
     }
 }
 
-fn await_file(dir: &JobDir, request: &Path, generation: u64) -> Result<Option<Vec<u8>>> {
+fn await_file(dir: &JobDir, request: &Path, is_there: impl Fn(&Owner) -> bool) -> Result<Option<Vec<u8>>> {
     let answer = request.with_extension("answer");
     loop {
-        let lives = Owner::of(dir).is_some_and(|owner| owner.generation == generation && owner.lives());
+        let lives = Owner::of(dir).is_some_and(|owner| is_there(&owner));
         // Listing the directory makes a network file system look again for a name that it has found missing.
         let arrived = fs::read_dir(dir.path.join(REQUESTS))?.flatten().any(|entry| entry.path() == answer);
         if arrived || !lives {
-            let bytes = private::read(&answer, dir.trust);
+            let bytes = private::read(&answer, dir.access.trust);
             [request, &answer].into_iter().for_each(|path| _ = fs::remove_file(path));
             return Ok(bytes?);
         }

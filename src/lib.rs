@@ -4,6 +4,7 @@ mod arguments;
 mod commands;
 mod control;
 mod job;
+mod levels;
 mod output;
 mod ranks;
 mod start;
@@ -19,7 +20,7 @@ const STOPPED: u8 = 75;
 /// `ckpt-run` or `ckpt restart` itself refused or failed.
 const REFUSED: u8 = 125;
 
-/// Either program has three more roles, in which ckpt itself starts it.
+/// Either program has four more roles, in which ckpt itself starts it.
 fn other_role() -> Option<ExitCode> {
     let words: Vec<std::ffi::OsString> = std::env::args_os().collect();
     let is = |word: &std::ffi::OsString, role: &std::ffi::CStr| word.as_encoded_bytes() == role.to_bytes();
@@ -28,6 +29,7 @@ fn other_role() -> Option<ExitCode> {
         [name] if is(name, ranks::runner::NAME) => ranks::runner::run(),
         // A launcher that is given a command cannot be told what to call it.
         [name, rest @ ..] | [_, name, rest @ ..] if is(name, RANK) => ranks::rank::run(rest),
+        [_, name, rest @ ..] if is(name, levels::flush::ROLE) => levels::flush::run(rest),
         _ => return None,
     };
     Some(outcome.map_or_else(|error| failure(&error, REFUSED), ExitCode::from))

@@ -59,7 +59,7 @@ pub fn on_load(hook: extern "C" fn()) {
     unsafe {
         let function = _r_debug.breakpoint;
         let is_empty = matches!(*(function as *const [u8; 5]), [0xc3, ..] | [0xf3, 0xc3, ..] | [.., 0xfa, 0xc3]);
-        if is_empty && function % 16 == 0 {
+        if is_empty && function.is_multiple_of(16) {
             crate::patch::overwrite(function, &ckpt_abi::arch::far_jump(hook as usize as u64));
         }
     }

@@ -138,11 +138,21 @@ impl Viewer<'_> {
 }
 
 pub fn inspect(dir: &JobDir, from: Option<CheckpointId>) -> Result<Report> {
-    let id = from.or(dir.store.ids()?.pop()).with_context(|| format!("{} holds no checkpoint", dir.name.display()))?;
-    let (summary, mut processes, mut files) = (dir.summary(id)?, Vec::new(), Vec::new());
-    let parts = dir.parts(&summary.steps).map(|(rank, parts)| (Some(rank), parts.reader(summary.segment)));
-    for (rank, reader) in [(None, dir.store.reader(id).map_err(Into::into))].into_iter().chain(parts) {
-        let reader = reader?;
+    let ledger = dir.ledger()?;
+    let id = from.or(ledger.newest()).with_context(|| format!("{} holds no checkpoint", dir.name.display()))?;
+    let (checkpoint, mut processes, mut files) = (ledger.get(id)?, Vec::new(), Vec::new());
+    let (summary, ways) = (&checkpoint.summary, checkpoint.directions_here());
+    let ranks = summary
+        .shards
+        .iter()
+        .zip(&ways[1..])
+        .flat_map(|(shard, way)| shard.ranks.iter().map(move |rank| (Some(*rank), way)));
+    let mut parts: Vec<_> = [(None, &ways[0])].into_iter().chain(ranks).collect();
+    parts.sort_by_key(|(rank, _)| *rank);
+    for (rank, way) in parts {
+        let reader = way
+            .reader(dir, rank.unwrap_or(0))
+            .map_err(|error| crate::levels::flush::explain(checkpoint, error.into()))?;
         let image = Image::decode(reader.body())?;
         let viewer = Viewer { image: &image, reader: &reader, rank };
         processes.extend(image.processes.iter().map(|process| viewer.process(process)));
@@ -177,7 +187,7 @@ pub fn inspect(dir: &JobDir, from: Option<CheckpointId>) -> Result<Report> {
         writeln!(text, "  {role:<8}{:>10} in {:>10}  {}", size(*size_bytes), size(*stored_bytes), printable(path))?;
     }
     Ok(Report {
-        json: serde_json::json!({"checkpoint": summary.json(id), "id": id.0, "processes": processes, "files": files}),
+        json: serde_json::json!({"checkpoint": checkpoint.json(), "id": id.0, "processes": processes, "files": files}),
         text,
     })
 }

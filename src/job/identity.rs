@@ -21,7 +21,7 @@ const PLACEMENT: [&str; 25] = [
 ];
 const LOOSE_PLACEMENT: [&str; 3] = ["oversubscribe", "overcommit", "O"];
 
-#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
 pub struct Identity {
     /// The words of the command line, which like paths are bytes.
     #[n(0)]

@@ -1,19 +1,27 @@
 //! A job's checkpoint directory. `docs/format.md` describes what is in it.
 
 mod identity;
+mod ledger;
 pub mod owner;
-mod parts;
+mod places;
 mod record;
 mod retention;
+mod steps;
 mod summary;
+mod veil;
 
 pub use identity::{Identity, find_program};
-pub use parts::{Launcher, Parts, SavedStep, StepId};
+pub use ledger::{Checkpoint, Ledger};
+pub use places::{LOCAL_PATIENCE, Levels, PARITY, Redundancy, TOP};
 pub use record::{Ending, Record};
+pub use retention::Retention;
+pub use steps::{Launcher, SavedStep, Shard, StepId};
 pub use summary::{Summary, Totals};
 
+use crate::ranks::protocol::Facts;
 use anyhow::{Context, Result, bail, ensure};
-use ckpt_storage::{CheckpointId, Store, Trust, private};
+use ckpt_core::journal::Journal;
+use ckpt_storage::{Access, Key, Store, Trust, private};
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -29,8 +37,14 @@ pub struct JobDir {
     pub path: PathBuf,
     /// As the user gave it.
     pub name: PathBuf,
-    pub trust: Trust,
+    /// It has no key until it is [`unlock`](Self::unlock)ed.
+    pub access: Access,
+    /// The top store in `DIR`.
     pub store: Store,
+    pub levels: Levels,
+    roots: Vec<places::Root>,
+    /// Where the journal goes while `DIR` cannot take it.
+    pub spill: PathBuf,
 }
 
 fn holds_job(dir: &Path) -> bool {
@@ -51,7 +65,7 @@ impl JobDir {
         {
             fs::set_permissions(name, fs::Permissions::from_mode(0o700))?;
         }
-        let ours = ["packs", "journal", "kept", OUTPUTS, "requests", "ranks", "steps"]
+        let ours = ["packs", "journal", "kept", OUTPUTS, "requests", places::NODES, ledger::PENDING, "steps"]
             .into_iter()
             .find(|own| name.join(own).exists());
         if let Some(taken) = ours.filter(|_| !holds_job(name)) {
@@ -71,11 +85,79 @@ impl JobDir {
     fn at(name: &Path, trust: Trust) -> Result<Self> {
         let path = name.canonicalize().with_context(|| format!("cannot open {}", name.display()))?;
         private::check(&path, trust)?;
-        Ok(Self { store: Store::open(&path, trust)?, name: name.to_owned(), path, trust })
+        let mut dir = Self::bare(path, name, trust);
+        // Whoever needs the record finds out what is wrong with it.
+        _ = dir.record().map(|record| record.map(|record| dir.follow(&record)));
+        Ok(dir)
     }
 
-    pub fn journal(&self) -> PathBuf {
-        self.path.join("journal")
+    fn bare(path: PathBuf, name: &Path, trust: Trust) -> Self {
+        let (access, spill) = (Access { trust, key: None }, path.join("spill"));
+        Self {
+            store: Store::at(&path, "", &access),
+            name: name.into(),
+            path,
+            access,
+            levels: Levels::default(),
+            roots: Vec::new(),
+            spill,
+        }
+    }
+
+    /// The directory as a rank sees it.
+    pub fn of_rank(facts: &Facts) -> Result<Self> {
+        let mut dir = Self {
+            levels: facts.levels.clone(),
+            spill: facts.spill.0.clone(),
+            ..Self::bare(facts.dir.0.clone(), &facts.dir, facts.trust)
+        };
+        dir.set_key(
+            facts
+                .levels
+                .key
+                .as_ref()
+                .map(|(file, _)| Key::read(file))
+                .transpose()
+                .context("every node must see the key file")?,
+        );
+        dir.access.check_key(&dir.path, facts.levels.key.as_ref().map(|(_, fingerprint)| *fingerprint))?;
+        dir.roots = dir.find_roots();
+        Ok(dir)
+    }
+
+    /// Takes over the places that a record names.
+    pub fn follow(&mut self, record: &Record) {
+        self.spill = record.spill().unwrap_or(self.spill.clone());
+        self.levels = record.levels.clone();
+        self.roots = self.find_roots();
+    }
+
+    pub fn set_key(&mut self, key: Option<Key>) {
+        self.access.key = key;
+        self.store = self.shared(TOP);
+    }
+
+    /// Reads the job's key, if it has one, from `file` or else from where it last was.
+    pub fn unlock(&mut self, file: Option<&Path>) -> Result<()> {
+        let (last, fingerprint) = self.levels.key.clone().unzip();
+        let key = match (file, last) {
+            (Some(file), _) => Some(Key::read(file)?),
+            (None, Some(last)) => Some(
+                Key::read(&last)
+                    .with_context(|| format!("{} is encrypted; give its key with --key-file", self.name.display()))?,
+            ),
+            (None, None) => return Ok(()),
+        };
+        self.set_key(key);
+        self.access.check_key(&self.name, fingerprint)?;
+        self.spill = self.record()?.and_then(|record| record.spill()).unwrap_or(self.spill.clone());
+        Ok(())
+    }
+
+    pub fn journal(&self) -> Journal {
+        let mut journal = Journal::new(&self.path, self.spill.clone(), &self.access);
+        journal.may_hang = self.levels.has_local();
+        journal
     }
 
     /// What the launches of the running attempt need.
@@ -88,42 +170,50 @@ impl JobDir {
         self.path.join("kept").join(attempt.to_string())
     }
 
-    pub fn has_outputs(&self) -> bool {
-        self.path.join(OUTPUTS).exists()
-    }
-
     /// The store that holds what a finished job has left.
-    pub fn outputs(&self) -> Result<Store> {
-        let path = self.path.join(OUTPUTS);
-        private::create_dir(&path)?;
-        Ok(Store::open(&path, self.trust)?)
-    }
-
-    pub fn summary(&self, id: CheckpointId) -> Result<Summary> {
-        minicbor::decode(&self.store.summary(id)?).with_context(|| format!("checkpoint {id} cannot be understood"))
+    pub fn outputs(&self) -> Store {
+        Store::at(&self.path, OUTPUTS, &self.access)
     }
 
     /// Nothing if no job has started here. If the record is lost or damaged, the newest checkpoint's copy stands in.
     pub fn record(&self) -> Result<Option<Record>> {
         let copy = || {
-            self.store.ids().ok()?.into_iter().rev().find_map(|id| self.summary(id).ok()).map(|summary| summary.record)
+            let mut checkpoints =
+                self.store.ids().ok()?.into_iter().rev().flat_map(|id| self.store.label(id)).flat_map(Checkpoint::new);
+            checkpoints.find_map(|checkpoint| checkpoint.summary.record.clone().unveiled(&self.access).ok())
         };
-        match private::read(&self.path.join(RECORD), self.trust) {
-            Ok(Some(bytes)) => {
-                Ok(Some(minicbor::decode(&bytes).context("the job's record cannot be understood; use a newer ckpt")?))
-            }
-            Ok(None) => Ok(copy()),
-            Err(error) => Ok(Some(copy().filter(|_| error.is_damage()).ok_or(error)?)),
+        match self.own_record() {
+            Ok(record) => Ok(record.or_else(copy)),
+            Err(error) => Ok(Some(copy().filter(|_| ckpt_restart::is_damage(&error)).ok_or(error)?)),
         }
     }
 
+    fn own_record(&self) -> Result<Option<Record>> {
+        let Some(bytes) = private::read(&self.path.join(RECORD), self.access.trust)? else { return Ok(None) };
+        let record: Record =
+            minicbor::decode(&bytes).context("the job's record cannot be understood; use a newer ckpt")?;
+        record.unveiled(&self.access).map(Some)
+    }
+
     /// Fails if the record is damaged, though a copy may stand in for it.
-    pub fn verify_record(&self) -> ckpt_storage::Result<()> {
-        private::read(&self.path.join(RECORD), self.trust).map(drop)
+    pub fn verify_record(&self) -> Result<()> {
+        self.own_record().map(drop)
     }
 
     pub fn write_record(&self, record: &Record) -> Result<()> {
-        Ok(private::write(&self.path.join(RECORD), &minicbor::to_vec(record)?)?)
+        Ok(private::write(&self.path.join(RECORD), &minicbor::to_vec(record.clone().veiled(&self.access)?)?)?)
+    }
+
+    /// Removes every checkpoint, for a job that starts over. Gives how many there were.
+    pub fn clear(&self) -> Result<usize> {
+        let mut ledger = self.ledger()?;
+        let count = std::mem::take(&mut ledger.entries).len();
+        if count > 0 || self.path.join(places::NODES).exists() {
+            self.sweep_shared(&ledger, ckpt_storage::Standing::Owner, |_| false)?;
+        }
+        self.journal().forget_before(u64::MAX)?;
+        _ = self.sweep_local(&Retention::local(&ledger, Default::default()), |_| true);
+        self.outputs().retain(|_| false).map(|_| count).map_err(Into::into)
     }
 }
 

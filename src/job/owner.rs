@@ -16,7 +16,7 @@ use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -112,9 +112,19 @@ impl Owner {
         self.claim.as_ref().is_some_and(|claim| claim.system == namespace("pid"))
     }
 
+    /// Whether only its heartbeat tells that it lives.
+    fn is_far(&self) -> bool {
+        !self.is_local() && self.connect().is_none()
+    }
+
     /// A connection for requests, if the owner is within reach.
     pub fn connect(&self) -> Option<OwnedFd> {
         Listener::connect(self.claim.as_ref().filter(|claim| claim.network == namespace("net"))?.control?)
+    }
+
+    /// Whether it has just shown that it lives.
+    pub fn is_lively(&self) -> bool {
+        self.lives() && (!self.is_far() || self.age() < 5 * HEARTBEAT)
     }
 
     pub fn lives(&self) -> bool {
@@ -162,40 +172,46 @@ impl Owner {
 pub struct Lease {
     owners: PathBuf,
     pub generation: u64,
-    file: File,
+    file: Mutex<Arc<File>>,
     claim: Mutex<Claim>,
+}
+
+fn create(owners: &Path, generation: u64) -> std::io::Result<File> {
+    File::options().write(true).create_new(true).mode(0o600).open(owners.join(generation.to_string()))
 }
 
 impl Lease {
     pub fn take(dir: &JobDir, control: Option<u64>) -> Result<Self> {
         let (owners, began) = (dir.path.join(OWNERS), Instant::now());
         private::create_dir(&owners)?;
-        private::check(&owners, dir.trust)?;
+        private::check(&owners, dir.access.trust)?;
+        let (mut first_touch, mut has_said) = (None, false);
         loop {
             let earlier = Owner::of(dir);
             if let Some(owner) = earlier.as_ref().filter(|owner| owner.lives() || owner.is_dying()) {
+                // An owner on another host lives if its heartbeat is seen, and is otherwise waited for until its lease lapses.
+                let is_silent = owner.is_far() && *first_touch.get_or_insert(owner.touched) == owner.touched;
                 match &owner.claim {
+                    Some(claim) if is_silent => {
+                        if began.elapsed() > 3 * HEARTBEAT && !std::mem::replace(&mut has_said, true) {
+                            let left = LEASE.saturating_sub(owner.age()).as_secs();
+                            crate::output::event(format_args!(
+                                "{} was last used on {}, which is silent; waiting {left} s to be sure",
+                                dir.name.display(),
+                                claim.host
+                            ));
+                        }
+                        std::thread::sleep(HEARTBEAT / 5);
+                    }
                     Some(claim) if began.elapsed() > if owner.lives() { GRACE } else { KEEPER_GRACE } => {
-                        let lapse =
-                            if owner.is_local() { "" } else { "; if that host has died, try again in a minute" };
-                        bail!(
-                            "{} is in use by pid {} on {}{lapse}",
-                            dir.name.display(),
-                            claim.supervisor.0,
-                            claim.host
-                        );
+                        bail!("{} is in use by pid {} on {}", dir.name.display(), claim.supervisor.0, claim.host);
                     }
                     _ => std::thread::sleep(Duration::from_millis(5)),
                 }
                 continue;
             }
             let generation = earlier.as_ref().map_or(1, |owner| owner.generation + 1);
-            let file = match File::options()
-                .write(true)
-                .create_new(true)
-                .mode(0o600)
-                .open(owners.join(generation.to_string()))
-            {
+            let file = match create(&owners, generation) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists && began.elapsed() < KEEPER_GRACE => continue,
                 created => created.with_context(|| format!("cannot write in {}", dir.name.display()))?,
             };
@@ -215,7 +231,8 @@ impl Lease {
                 released: false,
                 original,
             };
-            let lease = Self { owners: owners.clone(), generation, file, claim: Mutex::new(claim) };
+            let lease =
+                Self { owners: owners.clone(), generation, file: Mutex::new(file.into()), claim: Mutex::new(claim) };
             lease.update(|_| ()).with_context(|| format!("cannot write in {}", dir.name.display()))?;
             // A slow claimant can create a number that a later owner has already cleared away.
             if !lease.is_superseded() {
@@ -227,12 +244,39 @@ impl Lease {
         }
     }
 
+    fn file(&self) -> Arc<File> {
+        ckpt_core::capture::lock(&self.file).clone()
+    }
+
+    /// False while the directory is unmounted, moved or removed.
+    pub fn is_in_place(&self) -> bool {
+        let [own, found] = [self.file().metadata(), self.owners.join(self.generation.to_string()).metadata()];
+        own.is_ok_and(|own| found.is_ok_and(|found| found.ino() == own.ino()))
+    }
+
+    /// Whether the directory has been removed for good, or emptied.
+    pub fn is_removed(&self) -> bool {
+        let is_unlinked = self
+            .file()
+            .metadata()
+            .map_or_else(|error| error.raw_os_error() == Some(libc::ESTALE), |file| file.nlink() == 0);
+        is_unlinked && self.owners.parent().is_some_and(|dir| fs::read_dir(dir).into_iter().flatten().next().is_none())
+    }
+
+    /// Makes such a directory again, and claims it as before.
+    pub fn reclaim(&self) -> Result<()> {
+        private::create_dir(&self.owners)?;
+        *ckpt_core::capture::lock(&self.file) = create(&self.owners, self.generation)?.into();
+        let directory = self.owners.parent().context("it has no place")?.metadata()?.ino();
+        self.update(|claim| claim.directory = directory)
+    }
+
     fn update(&self, change: impl FnOnce(&mut Claim)) -> Result<()> {
         let mut claim = ckpt_core::capture::lock(&self.claim);
         change(&mut claim);
-        self.file.write_all_at(format!("{:CLAIM_BYTES$}", serde_json::to_string(&*claim)?).as_bytes(), 0)?;
+        self.file().write_all_at(format!("{:CLAIM_BYTES$}", serde_json::to_string(&*claim)?).as_bytes(), 0)?;
         // Closing any descriptor of a file makes a network file system send what is written.
-        Ok(self.file.try_clone().map(drop)?)
+        Ok(self.file().try_clone().map(drop)?)
     }
 
     /// A time by which the last job to run here had certainly stopped.
@@ -256,7 +300,7 @@ impl Lease {
 
     pub fn renew(&self) {
         let now = nix::sys::time::TimeSpec::UTIME_NOW;
-        _ = nix::sys::stat::futimens(&self.file, &now, &now);
+        _ = nix::sys::stat::futimens(&*self.file(), &now, &now);
     }
 
     pub fn is_superseded(&self) -> bool {

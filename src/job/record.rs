@@ -1,10 +1,10 @@
 //! What is remembered of a job from one attempt to the next.
 
-use super::Identity;
+use super::{Identity, JobDir, Levels, Summary};
 use crate::arguments::Options;
 use crate::ranks::environment::{self, Variables};
 use anyhow::Result;
-use ckpt_core::types::{BytePath, PathMap};
+use ckpt_core::types::{BytePath, Bytes, PathMap};
 use ckpt_policy::Interval;
 use minicbor::{Decode, Encode};
 use std::path::PathBuf;
@@ -44,6 +44,14 @@ pub struct Record {
     /// The segments of the checkpoints in which a rank has found damage.
     #[n(11)]
     pub damaged: Vec<u64>,
+    #[n(12)]
+    pub levels: Levels,
+    /// Tells this run from others in the same working directory.
+    #[n(13)]
+    run: u64,
+    /// With a key, the whole record. The fields that may hold secrets are then empty here.
+    #[n(14)]
+    pub(super) sealed: Option<Bytes>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -101,11 +109,20 @@ impl Record {
             began: SystemTime::now() - Duration::from_secs(60),
             first_site: environment::of_site(),
             damaged: Vec::new(),
+            levels: Levels::default(),
+            run: rand::random(),
+            sealed: None,
         }
     }
 
     /// What is given now beats what was recorded.
-    pub fn begin_attempt(&mut self, options: &Options) -> Result<()> {
+    pub fn begin_attempt(&mut self, options: &Options, dir: &JobDir) -> Result<()> {
+        self.levels.choose_local(&dir.path, options.local_dir.as_deref())?;
+        self.levels.redundancy = options.redundancy.unwrap_or(self.levels.redundancy);
+        self.levels.drain_rate = options.drain_rate.map_or(self.levels.drain_rate, |rate| rate.0);
+        if let Some((file, key)) = options.access.key_file.as_ref().zip(dir.access.key.as_ref()) {
+            self.levels.key = Some(((&std::path::absolute(file)?).into(), key.fingerprint()));
+        }
         self.interval = options.interval.unwrap_or(self.interval);
         self.keep = options.keep.map_or(self.keep, u32::from);
         self.clean = options.clean()?.or(self.clean);
@@ -121,6 +138,16 @@ impl Record {
         if !self.temporary.exists() && !self.temporary.starts_with(&*self.identity.directory) {
             moved.0.push((std::mem::replace(&mut self.temporary.0, temporary_directory()), temporary_directory()));
         }
+    }
+
+    /// Where the journal goes while `DIR` cannot take it. Without the key, that cannot be known.
+    pub fn spill(&self) -> Option<PathBuf> {
+        self.sealed.is_none().then(|| self.identity.directory.join(format!(".ckpt-journal-{:016x}", self.run)))
+    }
+
+    /// Whether a checkpoint outlasts a job that ends well.
+    pub fn stays(&self, summary: &Summary) -> bool {
+        self.clean.map_or(summary.by_hand, |clean| !clean)
     }
 
     pub fn has_finished(&self) -> bool {

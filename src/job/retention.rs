@@ -1,60 +1,116 @@
-//! Removing checkpoints. The caller owns the directory.
+//! Removing what a ledger no longer lists. The caller owns the directory.
 
-use super::JobDir;
-use anyhow::Result;
-use ckpt_core::contents::{ContentId, Loader, Meter};
-use ckpt_core::image::Image;
-use ckpt_core::journal;
-use ckpt_storage::CheckpointId;
+use super::places::NODES;
+use super::{Checkpoint, JobDir, Ledger, Shard, StepId, TOP};
+use anyhow::{Context, Result};
+use ckpt_storage::{CheckpointId, Standing, Store};
+use minicbor::{Decode, Encode};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+/// What the stores of one level are to keep.
+#[derive(Clone, Encode, Decode)]
+pub struct Retention {
+    #[n(0)]
+    ids: BTreeSet<CheckpointId>,
+    /// This and later ones may have been taken since.
+    #[n(1)]
+    next: CheckpointId,
+    /// The steps whose depots tend their own stores.
+    #[n(2)]
+    pub running: BTreeSet<StepId>,
+}
+
+impl Retention {
+    pub fn shared(ledger: &Ledger, running: BTreeSet<StepId>) -> Self {
+        Self { ids: ledger.entries.keys().copied().collect(), next: ledger.next, running }
+    }
+
+    pub fn local(ledger: &Ledger, running: BTreeSet<StepId>) -> Self {
+        let ids = ledger.readable().filter(|checkpoint| checkpoint.is_local).map(Checkpoint::id).collect();
+        Self { ids, next: ledger.next, running }
+    }
+
+    pub fn apply(&self, store: &Store) -> Result<u64> {
+        Ok(store.retain(|id| id >= self.next || self.ids.contains(&id))?)
+    }
+
+    /// Whether no running step has a store of this name.
+    pub fn is_orphan(&self, name: &str) -> bool {
+        Shard::step_of(name).is_some_and(|step| !self.running.contains(&step))
+    }
+}
 
 impl JobDir {
-    /// Removes checkpoints, and the part of the journal that only they need. Gives the bytes freed.
-    /// The ranks of `running` steps are left to remove their own parts.
-    pub fn remove(&self, ids: &[CheckpointId], running: &[super::StepId]) -> Result<u64> {
-        let freed = self.store.remove(ids)? + self.sweep_parts(running)?;
-        // Segments begin in the order of the checkpoints, and one that cannot be read cannot be restarted.
-        let mut oldest = None;
-        for id in self.store.ids()? {
-            match self.summary(id) {
-                Err(error) if ckpt_restart::is_damage(&error) => continue,
-                summary => oldest = Some(summary?.segment),
-            }
-            break;
+    /// Removes from `DIR` the checkpoints that the ledger lacks, and the part of the journal that only they need. Gives
+    /// the bytes freed. The stores that `is_tended` are left to their depots.
+    pub fn sweep_shared(&self, ledger: &Ledger, standing: Standing, is_tended: impl Fn(&str) -> bool) -> Result<u64> {
+        let retention = Retention::shared(ledger, BTreeSet::new());
+        self.publish(ledger)?;
+        let mut freed = retention.apply(&self.store.with_standing(standing))?;
+        self.forget_dropped(ledger)?;
+        let needed: BTreeSet<&String> =
+            ledger.readable().flat_map(|entry| &entry.summary.shards).map(|shard| &shard.name).collect();
+        for name in self.shared_names().filter(|name| !is_tended(name)) {
+            let store = self.shared(&name).with_standing(standing);
+            freed += if needed.contains(&name) { retention.apply(&store)? } else { remove_store(&store)? };
         }
-        journal::forget_before(&self.journal(), oldest.unwrap_or(u64::MAX))?;
+        if ledger.entries.is_empty() {
+            _ = std::fs::remove_dir(self.path.join(NODES));
+        }
+        // Segments begin in the order of the checkpoints, and one that cannot be read cannot be restarted.
+        let oldest = ledger.readable().next().map(|oldest| oldest.summary.segment);
+        // With no checkpoint at all in sight, some node may hold one that `DIR` has never heard of.
+        let has_unseen = || {
+            self.levels.has_local()
+                && self.record().is_ok_and(|record| record.is_some_and(|record| !record.has_finished()))
+        };
+        self.journal().forget_before(oldest.unwrap_or_else(|| if has_unseen() { 0 } else { u64::MAX }))?;
         Ok(freed)
     }
 
-    /// All but the newest `keep`.
-    pub fn surplus(&self, keep: u32) -> Result<Vec<CheckpointId>> {
-        let mut ids = self.store.ids()?;
-        ids.truncate(ids.len().saturating_sub(keep as usize));
-        Ok(ids)
-    }
-
-    /// Like [`surplus`](Self::surplus), but unless `keep` is 0 it spares the checkpoint that a restart would use.
-    pub fn prunable(&self, keep: u32) -> Result<Vec<CheckpointId>> {
-        let (mut surplus, record) = (self.surplus(keep)?, self.record()?);
-        if keep > 0 && !surplus.is_empty() {
-            let is_current = |id| {
-                self.summary(id)
-                    .is_ok_and(|summary| record.as_ref().is_none_or(|record| !record.is_left_behind(summary.segment)))
-            };
-            let usable =
-                self.store.ids()?.into_iter().rev().find(|id| is_current(*id) && self.read_through(*id).is_ok());
-            surplus.retain(|id| Some(*id) != usable);
+    /// The same for those of this node's stores that `is_ours`.
+    pub fn sweep_local(&self, retention: &Retention, is_ours: impl Fn(&str) -> bool) -> Result<u64> {
+        let mut freed = 0;
+        for (name, store) in self.tended().into_iter().filter(|(name, _)| is_ours(name)) {
+            freed += retention.apply(&store)?;
+            if (retention.is_orphan(&name) || retention.ids.is_empty()) && store.ids()?.is_empty() {
+                remove_store(&store)?;
+            }
         }
-        Ok(surplus)
+        self.clear_former_runs();
+        Ok(freed)
     }
 
-    fn read_through(&self, id: CheckpointId) -> Result<()> {
-        let read = |reader: ckpt_storage::Reader| {
-            let image = Image::decode(reader.body())?;
-            let loader = Loader { contents: &image.contents, reader: &reader, meter: &Meter::default() };
-            (0..image.contents.len()).try_for_each(|index| loader.verify(ContentId(index)))
+    /// At each level, the checkpoint that a restart would use, as far as this node can tell.
+    pub fn restartable(&self, ledger: &Ledger) -> Result<Vec<CheckpointId>> {
+        let record = self.record()?;
+        let is_current =
+            |entry: &&Checkpoint| record.as_ref().is_none_or(|record| !record.is_left_behind(entry.summary.segment));
+        let reads = |entry: &Checkpoint, stores: &dyn Fn(&str) -> Vec<Store>| {
+            entry.stores().all(|(name, label)| {
+                let sources = stores(name).into_iter().map(|store| Arc::new(store) as _).collect();
+                ckpt_storage::read_through(&sources, &label).is_ok()
+            })
         };
-        let summary = self.summary(id)?;
-        read(self.store.reader(id)?)?;
-        self.parts(&summary.steps).try_for_each(|(_, parts)| read(parts.reader(summary.segment)?))
+        let newest_first = || ledger.readable().rev().filter(is_current);
+        let shared = newest_first().find(|entry| entry.is_shared && reads(entry, &|name| vec![self.shared(name)]));
+        let is_here = |entry: &Checkpoint| {
+            entry.stores().all(|(name, label)| self.held(name).iter().any(|store| store.holds(&label)))
+        };
+        let local =
+            newest_first().find(|entry| entry.is_local && (!is_here(entry) || reads(entry, &|name| self.held(name))));
+        Ok(shared.into_iter().chain(local).map(Checkpoint::id).collect())
     }
+
+    /// Whether a store's name is one that the first supervisor tends on its own node.
+    pub fn is_roots(retention: &Retention, name: &str) -> bool {
+        name == TOP || retention.is_orphan(name)
+    }
+}
+
+fn remove_store(store: &Store) -> Result<u64> {
+    let freed = store.retain(|_| false)?;
+    std::fs::remove_dir_all(store.path()).with_context(|| format!("cannot remove {}", store.path().display()))?;
+    Ok(freed)
 }

@@ -1,8 +1,9 @@
 //! The few facts about a checkpoint that can be read without opening it.
 
-use super::{Record, SavedStep};
+use super::{Record, SavedStep, Shard};
 use crate::output::size;
 use ckpt_core::image::Image;
+use ckpt_core::types::Bytes;
 use ckpt_storage::CheckpointId;
 use minicbor::{Decode, Encode};
 use serde_json::{Value, json};
@@ -16,6 +17,14 @@ pub struct Summary {
     pub totals: Totals,
     #[n(2)]
     pub steps: Vec<SavedStep>,
+    #[n(3)]
+    pub shards: Vec<Shard>,
+    /// Binds the shards to it.
+    #[n(4)]
+    pub nonce: u64,
+    /// The first supervisor's node.
+    #[n(5)]
+    pub host: String,
     #[n(6)]
     pub save: Duration,
     #[n(7)]
@@ -25,6 +34,12 @@ pub struct Summary {
     /// A copy, in case the job's own is damaged.
     #[n(9)]
     pub record: Record,
+    /// Whether the top store's part was written to the local level.
+    #[n(10)]
+    pub is_local: bool,
+    /// With a key, the steps. Their launchers are then empty above.
+    #[n(11)]
+    pub sealed: Option<Bytes>,
 }
 
 /// Over all of a job's supervisors.
@@ -80,7 +95,6 @@ impl Summary {
             "stored_bytes": self.totals.stored_bytes,
             "pause_seconds": self.totals.pause.as_secs_f64(),
             "save_seconds": self.save.as_secs_f64(),
-            "levels": ["shared"],
         })
     }
 

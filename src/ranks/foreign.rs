@@ -19,8 +19,8 @@ fn has_client(process: Pid) -> Option<bool> {
     // ckpt has the marks for this very search.
     proc::link(process, "exe").ok().filter(|program| !program.ends_with("ckpt") && !program.ends_with("ckpt-run"))?;
     let file = std::fs::File::open(proc::path(process, "exe")).ok()?;
-    // SAFETY: a process runs from such a mapping too.
     let search = || {
+        // SAFETY: a process runs from such a mapping too.
         unsafe { memmap2::Mmap::map(&file) }
             .is_ok_and(|bytes| MARKS.iter().any(|mark| memchr::memmem::find(&bytes, mark.as_bytes()).is_some()))
     };

@@ -1,13 +1,14 @@
 //! Jobs that have ranks.
 //!
 //! A launcher in the job is replaced by a [`stand_in`], and really runs outside the job under a [`runner`]. Each such
-//! launch is one of the job's [`steps`]. Every [`rank`] has a supervisor and a store of its own, and hangs in a [`tree`]
+//! launch is one of the job's [`steps`]. Every [`rank`] has a supervisor of its own, and hangs in a [`tree`]
 //! of [`hub`]s under the first supervisor, whose [`conductor`] takes all of them through a checkpoint together.
 
 pub mod conductor;
 pub mod environment;
 mod foreign;
 pub mod hub;
+pub mod network;
 pub mod outside;
 pub mod protocol;
 pub mod rank;
@@ -22,7 +23,7 @@ use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-fn own_program() -> OsString {
+pub fn own_program() -> OsString {
     std::env::current_exe().unwrap_or_default().into()
 }
 

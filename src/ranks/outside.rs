@@ -41,7 +41,8 @@ pub fn follow(name: Option<&Path>, trust: Trust, command: &[OsString], skips_fin
         if let Ok(dir) = JobDir::open(name, trust) {
             // A ticket that an earlier attempt has left leads nowhere.
             let joined = Ticket::read(&dir.steps().join(steps::OUTSIDE), trust)
-                .and_then(|ticket| Ok((rank::find_way(&ticket)?, ticket)));
+                .and_then(|ticket| Ok((JobDir::of_rank(&ticket.job)?, ticket)))
+                .and_then(|(dir, ticket)| Ok((rank::find_way(&ticket, &dir)?, (ticket, dir))));
             if let Ok((way, ticket)) = joined {
                 return rank::supervise(ticket, Ok::<Way, _>(way), command.first().map(|file| (file, command)));
             }

@@ -1,10 +1,13 @@
 //! What the supervisors of one job tell each other. They all belong to one attempt, and so to one version of ckpt.
 
-use crate::job::{StepId, Totals};
+use crate::job::{Levels, StepId, Totals};
+use crate::levels::Address;
+use crate::levels::shelf::LocalFailure;
 use ckpt_core::arch::cpu::Level;
 use ckpt_core::types::BytePath;
 use ckpt_core::witness::Legacy;
 use ckpt_mpi_coord::{Instruction, Merge, Tally};
+use ckpt_storage::{CheckpointId, Trust};
 use minicbor::{Decode, Encode};
 use std::collections::BTreeSet;
 use std::time::SystemTime;
@@ -36,6 +39,9 @@ pub struct Ticket {
     /// The entry of `LD_PRELOAD` that has brought the rank here.
     #[n(8)]
     pub trap: BytePath,
+    /// Where depots report.
+    #[n(9)]
+    pub depots: Address,
 }
 
 pub type Moves = Vec<(BytePath, BytePath)>;
@@ -45,7 +51,7 @@ pub struct Facts {
     #[n(0)]
     pub dir: BytePath,
     #[n(1)]
-    pub trusts_anyone: bool,
+    pub trust: Trust,
     #[n(2)]
     pub home: BytePath,
     #[n(3)]
@@ -57,11 +63,15 @@ pub struct Facts {
     pub began: SystemTime,
     #[n(6)]
     pub attempt: u32,
+    #[n(7)]
+    pub levels: Levels,
+    #[n(8)]
+    pub spill: BytePath,
 }
 
 #[derive(Clone, Encode, Decode)]
 pub struct Resumption {
-    /// The segment that the checkpoint began, by which each rank knows its part.
+    /// The segment that the checkpoint began.
     #[n(0)]
     pub segment: u64,
     #[n(1)]
@@ -87,6 +97,14 @@ pub struct Plan {
     /// Each node's leader sets this.
     #[n(3)]
     pub sharers: usize,
+    #[n(4)]
+    pub id: CheckpointId,
+    /// Tells this try from every other.
+    #[n(5)]
+    pub nonce: u64,
+    /// Whether the last try has failed at some node's local level.
+    #[n(6)]
+    pub avoids_local: bool,
 }
 
 /// In the order in which a checkpoint gives them, and then a restart.
@@ -113,9 +131,6 @@ pub enum Order {
     /// The checkpoint is off. If some have begun its segment, all do.
     #[n(7)]
     Abandon(#[n(0)] Option<u64>),
-    /// Only the parts that began these segments are needed.
-    #[n(8)]
-    Keep(#[n(0)] Vec<u64>),
     #[n(9)]
     RollBack,
     #[n(10)]
@@ -128,7 +143,7 @@ impl Order {
     pub fn is_answered(&self) -> bool {
         match self {
             Self::Settle(instruction) => instruction.is_answered(),
-            Self::Abandon(_) | Self::Keep(_) | Self::Go => false,
+            Self::Abandon(_) | Self::Go => false,
             _ => true,
         }
     }
@@ -138,29 +153,53 @@ impl Order {
 pub struct Failure {
     #[n(0)]
     pub text: String,
-    /// Whether it should pass.
     #[n(1)]
-    pub is_busy: bool,
-    /// Whether the checkpoint is at fault.
+    kind: Kind,
+}
+
+/// In the order in which they give way to each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+#[cbor(index_only)]
+enum Kind {
+    #[n(0)]
+    Plain,
+    /// The checkpoint is at fault.
+    #[n(1)]
+    Damage,
     #[n(2)]
-    pub is_damage: bool,
+    Local,
+    /// It should pass.
+    #[n(3)]
+    Busy,
+}
+
+impl From<&anyhow::Error> for Failure {
+    fn from(error: &anyhow::Error) -> Self {
+        let kind = match () {
+            () if error.is::<ckpt_core::types::Busy>() => Kind::Busy,
+            () if error.is::<LocalFailure>() => Kind::Local,
+            () if ckpt_restart::is_damage(error) => Kind::Damage,
+            () => Kind::Plain,
+        };
+        Self { text: format!("{error:#}"), kind }
+    }
 }
 
 impl Failure {
     pub fn of(rank: u32, error: &anyhow::Error) -> Self {
-        let (is_busy, is_damage) = (error.is::<ckpt_core::types::Busy>(), ckpt_restart::is_damage(error));
-        Self { text: format!("rank {rank}: {error:#}"), is_busy, is_damage }
+        Self { text: format!("rank {rank}: {error:#}"), ..error.into() }
     }
 
     pub fn plain(text: String) -> Self {
-        Self { text, is_busy: false, is_damage: false }
+        Self { text, kind: Kind::Plain }
     }
 
     pub fn into_error(self) -> anyhow::Error {
-        match self {
-            Self { is_busy: true, text, .. } => ckpt_core::types::Busy(text).into(),
-            Self { is_damage: true, text, .. } => ckpt_restart::Damaged(text).into(),
-            Self { text, .. } => anyhow::anyhow!(text),
+        match self.kind {
+            Kind::Busy => ckpt_core::types::Busy(self.text).into(),
+            Kind::Local => LocalFailure(self.text).into(),
+            Kind::Damage => ckpt_restart::Damaged(self.text).into(),
+            Kind::Plain => anyhow::anyhow!(self.text),
         }
     }
 }
@@ -194,7 +233,7 @@ impl Merge for Report {
             common.map(|name| Failure::plain(format!("ranks share {name} outside MPI, which cannot be saved")));
         self.private.extend(other.private);
         self.failure =
-            [self.failure.take(), other.failure, common].into_iter().flatten().min_by_key(|failure| failure.is_busy);
+            [self.failure.take(), other.failure, common].into_iter().flatten().min_by_key(|failure| failure.kind);
         self.paths.extend(other.paths);
         self.totals.add(other.totals);
         self.notes.extend(other.notes.into_iter().take(NOTES.saturating_sub(self.notes.len())));

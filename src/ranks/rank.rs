@@ -1,5 +1,5 @@
-//! The supervisor of one rank. It follows the first supervisor's orders, and keeps its parts of the job's checkpoints
-//! in a store of its own.
+//! The supervisor of one rank. It follows the first supervisor's orders, and hands its parts of the job's checkpoints
+//! to its node's depot.
 
 use super::hub::{Hub, spawn};
 use super::protocol::{Failure, News, Order, Place, Plan, Report, Ticket};
@@ -7,7 +7,8 @@ use super::streams::{self, Input};
 use super::tree::Way;
 use super::{environment, resume};
 use crate::job::owner::host;
-use crate::job::{Parts, Totals};
+use crate::job::{JobDir, Totals};
+use crate::levels::depot::Counter;
 use crate::output::alert;
 use crate::supervisor::{self, Event, Supervised, Watch};
 use anyhow::{Context, Result, bail};
@@ -15,7 +16,7 @@ use ckpt_core::agent::Preload;
 use ckpt_core::capture::{Checkpointer, Company, Occasion, Taken, Then, lock};
 use ckpt_core::contents::Meter;
 use ckpt_core::descriptors::Inherited;
-use ckpt_core::journal::{self, History, Recorder};
+use ckpt_core::journal::{History, Journal, Recorder};
 use ckpt_core::sys::Listener;
 use ckpt_core::types::{Busy, Bytes, PathMap};
 use ckpt_core::witness::Witness;
@@ -61,18 +62,17 @@ impl Ticket {
         })?)?)
     }
 
-    pub fn trust(&self) -> Trust {
-        if self.job.trusts_anyone { Trust::Anyone } else { Trust::OwnerOnly }
-    }
-
-    fn node_journal(&self) -> Option<std::path::PathBuf> {
-        Some(host()).filter(|own| *own != self.node).map(|own| journal::of_node(&self.job.dir.join("journal"), &own))
+    fn node_journal(&self, dir: &JobDir) -> Option<Journal> {
+        Some(host()).filter(|own| *own != self.node).map(|own| dir.journal().of_node(own))
     }
 }
 
 /// A rank's connection to its job.
 pub struct Member {
     pub ticket: Ticket,
+    pub dir: JobDir,
+    /// Nothing if the rank cannot be checkpointed.
+    pub depot: Option<Counter>,
     pub rank: u32,
     pub ranks: u32,
     pub hub: Arc<Hub>,
@@ -95,14 +95,19 @@ struct Inbox {
 pub struct CalledOff;
 
 impl Member {
-    pub fn new(ticket: Ticket, way: Option<Way>, (rank, ranks): (u32, u32)) -> Self {
+    pub fn new(
+        (ticket, dir): (Ticket, JobDir),
+        way: Option<Way>,
+        depot: Option<Counter>,
+        (rank, ranks): (u32, u32),
+    ) -> Self {
         let ((sender, events), parent) = (channel(), Arc::new(Mutex::new(None::<Outbox>)));
         let upward = parent.clone();
         let hub = Hub::new(environment::greeting(ticket.step, (rank, ranks)), move |message| {
             _ = lock(&upward).as_mut().map(|outbox| outbox.send(&message));
         });
         let inbox = Mutex::new(Inbox { events, postponed: VecDeque::new(), owed: None });
-        Self { ticket, rank, ranks, hub, way: Mutex::new(way), parent, sender, inbox }
+        Self { ticket, dir, depot, rank, ranks, hub, way: Mutex::new(way), parent, sender, inbox }
     }
 
     /// Starts threads, so it comes after the rank has been forked. Only the first call does anything.
@@ -164,15 +169,11 @@ impl Member {
         while lock(&self.parent).is_some() && !matches!(self.next(Duration::MAX), Some(Event::Orphaned) | None) {}
     }
 
-    pub fn parts(&self) -> Parts {
-        Parts::of(&self.ticket.job.dir, self.ticket.step, self.rank, self.ticket.trust())
-    }
-
     pub fn witness(&self) -> Witness {
         let (job, writer) = (&self.ticket.job, Some(format!("{:x}-{}", self.ticket.step, self.rank)));
-        let mut witness = Witness::new(&job.home, &job.dir, Recorder::new(job.dir.join("journal"), writer.clone()));
+        let mut witness = Witness::new(&job.home, &job.dir, Recorder::new(self.dir.journal(), writer.clone()));
         (witness.node_journal, witness.has_company) =
-            (self.ticket.node_journal().map(|dir| Recorder::new(dir, writer)), true);
+            (self.ticket.node_journal(&self.dir).map(|journal| Recorder::new(journal, writer)), true);
         witness
     }
 
@@ -184,12 +185,11 @@ impl Member {
 }
 
 /// The first rank on a node undoes what the job has done on that node's own disks since the checkpoint.
-pub fn find_way(ticket: &Ticket) -> Result<Way> {
+pub fn find_way(ticket: &Ticket, dir: &JobDir) -> Result<Way> {
     Way::find(ticket, || {
-        let Some((resume, journal)) = ticket.resume.as_ref().zip(ticket.node_journal()) else { return Ok(()) };
+        let Some((resume, journal)) = ticket.resume.as_ref().zip(ticket.node_journal(dir)) else { return Ok(()) };
         let mut aside = ckpt_core::files::Aside::new(resume::kept(ticket).join(host()));
-        let history =
-            History::read(&journal, resume.segment, |_| PathMap::from(&resume.moves[..]), ticket.trust(), resume.died)?;
+        let history = History::read(&journal, resume.segment, |_| PathMap::from(&resume.moves[..]), resume.died)?;
         history.undo(&mut aside, &mut Vec::new()).map(|_| aside.note().into_iter().for_each(alert))
     })
 }
@@ -212,11 +212,16 @@ pub fn run(arguments: &[OsString]) -> Result<u8> {
             .is_ok_and(|file| std::io::Read::bytes(std::io::BufReader::new(file)).take(2).flatten().eq(*b"#!"))
     };
     let command = command.map(|(file, words)| (if is_script(file) { &words[0] } else { file }, words));
-    let way = find_way(&ticket);
-    supervise(ticket, way, command)
+    let dir = JobDir::of_rank(&ticket.job)?;
+    let way = find_way(&ticket, &dir);
+    supervise((ticket, dir), way, command)
 }
 
-pub fn supervise(ticket: Ticket, way: Result<Way>, command: Option<(&OsString, &[OsString])>) -> Result<u8> {
+pub fn supervise(
+    (ticket, dir): (Ticket, JobDir),
+    way: Result<Way>,
+    command: Option<(&OsString, &[OsString])>,
+) -> Result<u8> {
     let place = environment::place().context("the launcher has not said which rank this is")?;
     let preloads = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     let others: Vec<&[u8]> = preloads
@@ -235,7 +240,7 @@ pub fn supervise(ticket: Ticket, way: Result<Way>, command: Option<(&OsString, &
         {
             return Ok(*status);
         }
-        return match resume::resume(ticket, way?, place, &resumption, &notices) {
+        return match resume::resume((ticket, dir), way?, place, &resumption, &notices) {
             Some((member, supervised, input, annex)) => serve(member, supervised, notices, input, annex),
             None => Ok(crate::REFUSED),
         };
@@ -244,7 +249,9 @@ pub fn supervise(ticket: Ticket, way: Result<Way>, command: Option<(&OsString, &
     let unprotected = |error: &anyhow::Error| {
         alert(format_args!("rank {}: {error:#}; the job runs, but cannot be checkpointed", place.0))
     };
-    let (member, input) = (Member::new(ticket, way.inspect_err(unprotected).ok(), place), Input::interpose(None)?);
+    let joined = way.and_then(|way| Ok((way, Counter::attend(&ticket, &dir, place.0)?.0)));
+    let (way, depot) = joined.inspect_err(unprotected).ok().unzip();
+    let (member, input) = (Member::new((ticket, dir), way, depot, place), Input::interpose(None)?);
     let (mut witness, program) = (member.witness(), crate::job::find_program(file.as_ref()));
     program.iter().for_each(|program| witness.reading(program, false));
     let (command, cpu_level) = (Command { file, words, program: program.as_deref() }, member.ticket.job.cpu_level);
@@ -301,12 +308,6 @@ impl Rank {
                     }
                 },
                 Some(Event::Order(_, Order::Abandon(Some(segment)))) => lock(&watch.witness).begin(segment),
-                Some(Event::Order(_, Order::Keep(segments))) => {
-                    _ = member
-                        .parts()
-                        .keep(&segments)
-                        .inspect_err(|error| alert(format_args!("cannot remove older checkpoints: {error:#}")))
-                }
                 Some(Event::Order(..)) => member.answer(Report::default()),
                 Some(Event::Unprotected(cause)) => {
                     member.hub.tell(News::Unprotected(format!("rank {}: {cause}", member.rank)))
@@ -338,6 +339,7 @@ impl Rank {
                     .bequeath()
                     .inspect_err(|error| alert(format_args!("rank {}: {error:#}", member.rank)));
                 member.hub.retire(News::Ended(member.rank, code as u8, legacy.unwrap_or_default()));
+                member.depot.iter().for_each(Counter::leave);
             }
             None => end_descendants(),
         }
@@ -346,26 +348,32 @@ impl Rank {
 
     fn save(&self, checkpointer: &mut Checkpointer, plan: Plan) -> Result<()> {
         let (Self { member, watch, .. }, meter) = (self, Meter::default());
+        let depot = member.depot.as_ref().context("it has no depot")?;
         let turn = Turn { rank: self, sharers: plan.sharers, annex: Mutex::default() };
         let commit = |writer: Writer, Taken { mut image, pause }| {
             if plan.answers_sigterm {
                 image.forget_termination()?;
             }
             image.annex = Some(minicbor::to_vec(&*lock(&turn.annex))?.into());
-            let mut totals = Totals::of(&image, pause);
-            writer.commit(&image.encode()?, |stored_bytes| {
-                (totals.stored_bytes = stored_bytes, Parts::label(plan.segment)).1
-            })?;
+            let totals = Totals::of(&image, pause);
+            depot.hand_in(plan, Ok(writer.finish(member.rank, &image.encode()?)?))?;
             let (notes, private) = (supervisor::warnings(&image).collect(), image.private_objects());
             let report = Report { totals, notes, private, ..Report::default() };
             if !plan.stops {
-                return Ok(member.answer(report));
+                member.answer(report);
+                return Ok(());
             }
             member.meet(report).map(|_| remove_guests_files(&watch.job))
         };
         let (then, segment) = (if plan.stops { Then::Stop } else { Then::RunOn }, plan.segment);
         let occasion = Occasion { then, segment, meter: &meter, company: &turn };
-        checkpointer.take((&watch.job, &watch.witness), occasion, &|| (), member.parts().writer()?, commit)
+        let taken =
+            checkpointer.take((&watch.job, &watch.witness), occasion, &|| (), depot.writer(plan, &member.dir)?, commit);
+        // The depot knows which level is at fault.
+        taken.or_else(|error| match error.is::<ckpt_storage::Error>() {
+            true => depot.hand_in(plan, Err(format!("{error:#}"))),
+            false => Err(error),
+        })
     }
 }
 

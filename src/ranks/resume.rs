@@ -6,9 +6,10 @@ use super::protocol::{Failure, News, Report, Resumption, Ticket};
 use super::rank::{Annex, CalledOff, Member};
 use super::streams::Input;
 use super::tree::Way;
-use crate::job::Parts;
+use crate::job::JobDir;
+use crate::levels::depot::Counter;
 use crate::supervisor::Supervised;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ckpt_core::descriptors::Inherited;
 use ckpt_core::files::Aside;
 use ckpt_core::image::Image;
@@ -64,9 +65,16 @@ impl Observer for Meeting<'_> {
     }
 }
 
-fn open(ticket: &Ticket, (rank, ranks): (u32, u32), resumption: &Resumption) -> Result<(Reader, Image, Annex)> {
+fn open(
+    (ticket, dir): &(Ticket, JobDir),
+    (rank, ranks): (u32, u32),
+    resumption: &Resumption,
+    depot: &mut Option<Counter>,
+) -> Result<(Reader, Image, Annex)> {
     ensure!(ranks == resumption.ranks, "the job has {} ranks, and the launcher has started {ranks}", resumption.ranks);
-    let reader = Parts::of(&ticket.job.dir, ticket.step, rank, ticket.trust()).reader(resumption.segment)?;
+    let (counter, directions) = Counter::attend(ticket, dir, rank)?;
+    *depot = Some(counter);
+    let reader = directions.context("the checkpoint has no part for it")?.reader(dir, rank)?;
     let image = Image::decode(reader.body())?;
     let annex = image.annex.as_ref().map(|annex| minicbor::decode(annex)).transpose()?.unwrap_or_default();
     Ok((reader, image, annex))
@@ -74,13 +82,14 @@ fn open(ticket: &Ticket, (rank, ranks): (u32, u32), resumption: &Resumption) -> 
 
 /// Gives nothing if the first supervisor has been told why not, or has called it off.
 pub fn resume(
-    ticket: Ticket,
+    ticket: (Ticket, JobDir),
     way: Way,
     place: (u32, u32),
     resumption: &Resumption,
     notices: &Listener,
 ) -> Option<(Member, Supervised, Option<Arc<Input>>, Annex)> {
-    let mut opened = open(&ticket, place, resumption);
+    let mut depot = None;
+    let mut opened = open(&ticket, place, resumption, &mut depot);
     // The new launcher's descriptors take the numbers of the old one's. The job may have had none, and gets them anyway.
     let mut numbers = Vec::new();
     if let Ok((.., annex)) = &mut opened {
@@ -92,7 +101,7 @@ pub fn resume(
     for (name, _, then) in &numbers {
         _ = then.map(|then| environment::set(name, Some(then.to_string().into())));
     }
-    let member = Member::new(ticket, Some(way), place);
+    let member = Member::new(ticket, Some(way), depot, place);
     let restored = opened.and_then(|(reader, image, mut annex)| {
         let input = Input::interpose(annex.input.take().map(|(bytes, has_ended)| (bytes.0, has_ended)))?;
         let mut inherited = Inherited::all()?;

@@ -5,8 +5,9 @@ use super::hub::Hub;
 use super::protocol::{Facts, Failure, News, Place, Report, Resumption, Ticket, Up};
 use super::runner::{self, Commission};
 use super::stand_in::Hello;
-use super::tree::{self, Doors};
+use super::tree::Doors;
 use crate::job::{JobDir, Launcher, SavedStep, StepId};
+use crate::levels::depots::Depots;
 use anyhow::{Context, Result};
 use ckpt_core::capture::lock;
 use ckpt_core::types::BytePath;
@@ -36,6 +37,7 @@ pub struct Steps {
     pub hub: Arc<Hub>,
     pub board: Arc<(Mutex<Board>, Condvar)>,
     dir: JobDir,
+    depots: Arc<Depots>,
     facts: Facts,
     first_site: Variables,
     /// The descriptors of a launcher that stands outside, for its rank 0.
@@ -126,7 +128,7 @@ impl Step {
 impl Steps {
     /// `alarm` is told why no checkpoint can be restarted any more, or nothing when the job cannot go on.
     pub fn new(
-        dir: JobDir,
+        (dir, depots): (JobDir, Arc<Depots>),
         (facts, first_site): (Facts, Variables),
         (board, channels): (Board, Vec<OwnedFd>),
         alarm: impl Fn(Option<String>) + Send + Sync + 'static,
@@ -148,7 +150,7 @@ impl Steps {
             }
             shared.1.notify_all();
         });
-        Self { hub, board, dir, facts, first_site, channels }
+        Self { hub, board, dir, depots, facts, first_site, channels }
     }
 
     pub fn board(&self) -> std::sync::MutexGuard<'_, Board> {
@@ -221,7 +223,7 @@ impl Steps {
         files.extend([path.clone(), trap.clone(), tuning.clone(), self.dir.steps().join(&name).with_extension(PLACES)]);
 
         let (is_resumed, node, addresses, port) =
-            (resume.is_some(), crate::job::owner::host(), tree::addresses(), doors.port());
+            (resume.is_some(), crate::job::owner::host(), super::network::addresses(), doors.port());
         let ticket = Ticket {
             step: id,
             secret,
@@ -232,6 +234,7 @@ impl Steps {
             segment,
             resume,
             trap: (&trap).into(),
+            depots: self.depots.address()?,
         };
         private::create_dir(&self.dir.steps())?;
         private::write(&path, &minicbor::to_vec(&ticket)?)?;

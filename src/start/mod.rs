@@ -4,7 +4,7 @@ mod resume;
 
 use crate::arguments::{Earlier, Options, Restart, Run};
 use crate::job::owner::Lease;
-use crate::job::{Identity, JobDir, Launcher, Record};
+use crate::job::{Identity, JobDir, Launcher, Ledger, Record};
 use crate::output::{self, detail, event};
 use crate::ranks::outside;
 use crate::supervisor::{self, Cast, FallBack, Sockets, Supervised};
@@ -61,18 +61,21 @@ impl Attempt {
         preload.follow(&record.map(0)).map(|()| preload)
     }
 
-    fn launch(self, run: &Run, identity: Identity) -> Result<u8> {
-        let mut record = Record::new(identity);
-        record.begin_attempt(&run.options)?;
+    fn launch(mut self, run: &Run, identity: Identity) -> Result<u8> {
+        let (mut record, key) =
+            (Record::new(identity), run.options.access.key_file.as_deref().map(ckpt_storage::Key::read).transpose()?);
         // A misspelt command must not cost the earlier run its checkpoints.
-        if record.identity.program().is_some() {
-            let earlier = self.dir.store.ids()?;
-            self.dir.remove(&earlier, &[])?;
-            if !earlier.is_empty() {
-                event(format_args!("starting over; gave up the {} checkpoints of the earlier run", earlier.len()));
-            }
+        let exists = record.identity.program().is_some();
+        if let Some(earlier @ 1..) = exists.then(|| self.dir.clear()).transpose()? {
+            event(format_args!("starting over; gave up the {earlier} checkpoints of the earlier run"));
+        }
+        self.dir.set_key(key);
+        record.begin_attempt(&run.options, &self.dir)?;
+        self.dir.follow(&record);
+        if exists {
             self.dir.write_record(&record)?;
         }
+        let ledger = self.dir.ledger()?;
         let mut witness = self.witness(&record);
         record.identity.named_files().for_each(|file| witness.reading(&file, false));
         self.lease.touching_files()?;
@@ -95,13 +98,12 @@ impl Attempt {
             &self.sockets.notices,
         )?;
         detail(format_args!("started pid {}; its checkpoints go to {}", job.top, self.dir.name.display()));
-        self.supervise(record, Supervised { job, keeper, witness }, cast)
+        self.supervise((record, ledger), Supervised { job, keeper, witness }, cast)
     }
 
-    fn supervise(self, record: Record, supervised: Supervised, cast: Cast) -> Result<u8> {
+    fn supervise(self, past: (Record, Ledger), supervised: Supervised, cast: Cast) -> Result<u8> {
         let (is_outside, channels) = (self.outside.is_some(), self.outside.unwrap_or_default());
-        match supervisor::supervise(self.dir, self.lease, self.sockets, record, (supervised, Cast { channels, ..cast }))
-        {
+        match supervisor::supervise(self.dir, self.lease, self.sockets, past, (supervised, Cast { channels, ..cast })) {
             Err(error) if error.is::<FallBack>() && is_outside => Err(error.context("start the ranks again")),
             // A restart needs a process with one thread.
             Err(error) if error.is::<FallBack>() => {
@@ -120,11 +122,16 @@ impl Attempt {
 
     /// Leaves a finished job's files as it left them, though the shell may have just truncated its output.
     fn skip(&self, record: &Record) -> Result<u8> {
-        let store = self.dir.outputs()?;
+        let store = self.dir.outputs();
         let id = store.ids()?.pop().context(
             "the job has finished, but what it read and wrote was not recorded; use --fresh to run it again",
         )?;
-        let reader = store.reader(id)?;
+        let reader = ckpt_storage::Reader::open(
+            &vec![std::sync::Arc::new(store.clone()) as _],
+            &store.label(id)?,
+            0,
+            &self.dir.access,
+        )?;
         let (image, mut aside) = (Image::decode(reader.body())?, Aside::new(self.dir.kept(record.attempts)));
         let loader = Loader { contents: &image.contents, reader: &reader, meter: &Meter::default() };
         refuse_changes(
@@ -161,10 +168,10 @@ pub fn run(run: Run) -> Result<u8> {
     let (identity, wish) = (Identity::here(&run.command)?, run.earlier()?);
     let name = run.dir.clone().unwrap_or_else(|| JobDir::default_for(&identity));
     if outside::rank().is_some_and(|rank| rank > 0) {
-        return outside::follow(Some(&name), run.options.trust.get()?, &run.command, wish == Earlier::Resume);
+        return outside::follow(Some(&name), run.options.access.trust()?, &run.command, wish == Earlier::Resume);
     }
-    let attempt = Attempt::begin(JobDir::create(&name, run.options.trust.get()?)?, &run.options)?;
-    let (name, has_checkpoints) = (name.display(), !attempt.dir.store.ids()?.is_empty());
+    let mut attempt = Attempt::begin(JobDir::create(&name, run.options.access.trust()?)?, &run.options)?;
+    let (name, has_checkpoints) = (name.display(), !attempt.dir.ledger()?.entries.is_empty());
     let earlier = match attempt.dir.record() {
         _ if wish == Earlier::GiveUp => None,
         Ok(None) if has_checkpoints => bail!("the checkpoints in {name} are damaged; --fresh gives them up"),
@@ -179,6 +186,8 @@ pub fn run(run: Run) -> Result<u8> {
         wish == Earlier::Resume,
         "{name} holds checkpoints of an earlier run; add --resume to continue it, or --fresh to start over"
     );
+    attempt.dir.unlock(run.options.access.key_file.as_deref())?;
+    let earlier = attempt.dir.record()?.unwrap_or(earlier);
     if let Some(how) = identity.difference(&earlier.identity) {
         bail!("{name} belongs to another job: {how}; use another --dir, or --fresh to give that job up");
     }
@@ -194,10 +203,11 @@ pub fn run(run: Run) -> Result<u8> {
 /// `ckpt restart`. Gives the exit status.
 pub fn restart(restart: Restart) -> Result<u8> {
     if outside::rank().is_some_and(|rank| rank > 0) {
-        return outside::follow(restart.dir.as_deref(), restart.options.trust.get()?, &[], false);
+        return outside::follow(restart.dir.as_deref(), restart.options.access.trust()?, &[], false);
     }
-    let attempt =
-        Attempt::begin(JobDir::open(restart.dir.as_deref(), restart.options.trust.get()?)?, &restart.options)?;
+    let mut attempt =
+        Attempt::begin(JobDir::open(restart.dir.as_deref(), restart.options.access.trust()?)?, &restart.options)?;
+    attempt.dir.unlock(restart.options.access.key_file.as_deref())?;
     let name = attempt.dir.name.display();
     let record = attempt.dir.record()?.with_context(|| format!("{name} holds no intact checkpoint"))?;
     ensure!(

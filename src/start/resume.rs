@@ -2,7 +2,8 @@
 
 use super::{Attempt, judge_changes, listed};
 use crate::arguments::Options;
-use crate::job::{Launcher, Record};
+use crate::job::{Checkpoint, Launcher, Ledger, Record};
+use crate::levels::flush;
 use crate::output::{Progress, alert};
 use crate::ranks::protocol::Resumption;
 use crate::supervisor::{Cast, Restarting, Supervised, resumed_steps};
@@ -10,11 +11,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use ckpt_core::descriptors::Inherited;
 use ckpt_core::files::Aside;
 use ckpt_core::image::Image;
-use ckpt_core::journal::{self, History};
+use ckpt_core::journal::History;
 use ckpt_core::types::PathMap;
 use ckpt_restart::{Observer, Setting, Source, end_descendants, is_damage};
 use ckpt_storage::CheckpointId;
 use std::path::PathBuf;
+
+/// Each attempt has segments of its own, whatever the last has done on a disk that is out of sight.
+const SEGMENTS_OF_AN_ATTEMPT: u64 = 1_000_000_000;
 
 pub struct Resume {
     pub from: Option<CheckpointId>,
@@ -65,41 +69,59 @@ impl Observer for Watcher<'_> {
 }
 
 impl Resume {
-    pub fn go(mut self, attempt: Attempt, mut record: Record, options: &Options) -> Result<u8> {
-        let dir = &attempt.dir;
-        let (ids, name) = (dir.store.ids()?, dir.name.display());
-        ensure!(!ids.is_empty(), "{name} holds no checkpoint");
-        if let Some(from) = self.from.filter(|from| !ids.contains(from)) {
+    pub fn go(mut self, mut attempt: Attempt, mut record: Record, options: &Options) -> Result<u8> {
+        let (ledger, name) = (attempt.dir.ledger()?, attempt.dir.name.display().to_string());
+        ensure!(!ledger.entries.is_empty(), "{name} holds no checkpoint");
+        if let Some(from) = self.from.filter(|from| !ledger.entries.contains_key(from)) {
             bail!("{name} holds no checkpoint {from}; `ckpt list` shows those that it does");
         }
-        record.begin_attempt(options)?;
+        // Once this attempt is recorded, a checkpoint that `DIR` has not heard of counts as left behind.
+        attempt.dir.publish(&ledger)?;
+        record.begin_attempt(options, &attempt.dir)?;
         self.launcher = attempt.outside.as_ref().map(|_| Launcher::Outside).or(self.launcher);
         let home = record.identity.directory.clone();
         record.relocate(&mut self.moved);
+        attempt.dir.follow(&record);
         if let Some(original) = attempt.lease.original().filter(|_| home == record.identity.directory) {
             bail!(
                 "{name} is a copy, and its job still runs in {} under pid {original}; name the copy's own files with --map OLD=NEW",
                 home.display()
             );
         }
-        let is_current = |id: &CheckpointId| {
-            !dir.summary(*id).is_ok_and(|summary| {
-                record.is_left_behind(summary.segment) || record.damaged.contains(&summary.segment)
-            })
+        let has = |id: &CheckpointId, fault: &dyn Fn(u64) -> bool| {
+            ledger.get(*id).is_ok_and(|entry| fault(entry.summary.segment))
         };
-        let candidates =
-            ids.iter().rev().copied().filter(|id| self.from.map_or_else(|| is_current(id), |from| from == *id));
+        let is_wanted = |id: &CheckpointId| {
+            self.from.map_or_else(|| !has(id, &|segment| record.is_left_behind(segment)), |from| from == *id)
+        };
+        let (doubtful, mut candidates): (Vec<_>, Vec<_>) = ledger
+            .entries
+            .keys()
+            .rev()
+            .copied()
+            .filter(is_wanted)
+            .partition(|id| has(id, &|segment| record.damaged.contains(&segment)));
+        // What a rank has missed may have been flushed since.
+        if let (None, Some(newest)) = (candidates.first(), doubtful.first()) {
+            self.from = Some(*newest);
+            candidates.push(*newest);
+        }
         // Messages wait until the job's files are back, since standard error may be one of them.
         let (mut notes, mut outcome) =
             (Vec::new(), Err(anyhow!("{name} holds no intact checkpoint that the job can continue from")));
         for id in candidates {
             let mut has_committed = false;
-            match self.attempt_from(id, &ids, &attempt, record.clone(), &mut notes, &mut has_committed) {
+            match self.attempt_from(id, &ledger, &attempt, record.clone(), &mut notes, &mut has_committed) {
                 Ok(restarted) => outcome = Ok(restarted),
                 Err(error) => {
                     end_descendants();
                     if is_damage(&error) && !has_committed && self.from.is_none() {
-                        notes.push(format!("checkpoint {id} is damaged, so an older one is tried: {error:#}"));
+                        let fault = if ledger.get(id).is_ok_and(|entry| !entry.is_shared) {
+                            "is not whole"
+                        } else {
+                            "is damaged"
+                        };
+                        notes.push(format!("checkpoint {id} {fault}, so an older one is tried: {error:#}"));
                         continue;
                     }
                     outcome = Err(error).with_context(|| format!("cannot restart from checkpoint {id}"));
@@ -109,45 +131,54 @@ impl Resume {
         }
         notes.into_iter().for_each(alert);
         let (record, supervised, cast) = outcome?;
-        attempt.supervise(record, supervised, cast)
+        attempt.supervise((record, ledger), supervised, cast)
     }
 
     fn attempt_from(
         &self,
         id: CheckpointId,
-        ids: &[CheckpointId],
+        ledger: &Ledger,
         attempt: &Attempt,
         mut record: Record,
         notes: &mut Vec<String>,
         has_committed: &mut bool,
     ) -> Result<(Record, Supervised, Cast)> {
-        let dir = &attempt.dir;
-        let reader = dir.store.reader(id)?;
+        let (dir, checkpoint) = (&attempt.dir, ledger.get(id)?);
+        let reader = open_top(dir, checkpoint)?;
         let image = Image::decode(reader.body())?;
         ensure!(
             !record.is_undone(image.segment),
             "a restart from an older checkpoint has undone changes to files that this one builds on"
         );
         let map = |segment| PathMap([record.map(segment).0, self.moved.0.clone()].concat());
-        let history = History::read(&dir.journal(), image.segment, map, dir.trust, attempt.lease.died())?;
+        let history = History::read(&dir.journal(), image.segment, map, attempt.lease.died())?;
         let map = map(image.segment);
-        let mut board = resumed_steps(&dir.summary(id)?, self.launcher.as_ref(), |step| Resumption {
-            segment: image.segment,
-            ranks: step.ranks,
-            ended: step.ended.clone(),
-            moves: map.pairs(),
-            died: attempt.lease.died(),
-        })?;
+        let mut board =
+            resumed_steps(&checkpoint.summary.unveiled_steps(&dir.access)?, self.launcher.as_ref(), |step| {
+                Resumption {
+                    segment: image.segment,
+                    ranks: step.ranks,
+                    ended: step.ended.clone(),
+                    moves: map.pairs(),
+                    died: attempt.lease.died(),
+                }
+            })?;
         let (refuses_changes, falls_back) = (self.refuses_changes, self.from.is_none());
         let (restart, has_ranks) =
             (Restarting { id, began: attempt.began, refuses_changes, falls_back }, !board.steps.is_empty());
 
-        let mut segments = ids.iter().filter_map(|id| dir.summary(*id).ok()).map(|summary| summary.segment);
+        let mut segments = ledger.readable().map(|entry| entry.summary.segment);
         let (oldest, newest) = (segments.next().unwrap_or(0), segments.next_back().unwrap_or(0));
-        let segment = [newest, image.segment, record.segment, journal::newest_segment(&dir.journal())]
-            .into_iter()
-            .max()
-            .unwrap_or(0)
+        let segment = [
+            newest,
+            image.segment,
+            record.segment,
+            dir.journal().newest_segment(),
+            u64::from(record.attempts) * SEGMENTS_OF_AN_ATTEMPT,
+        ]
+        .into_iter()
+        .max()
+        .unwrap_or(0)
             + 1;
         record.add_restart([image.segment, segment], history.first_change(), &self.moved, oldest);
 
@@ -174,7 +205,20 @@ impl Resume {
         Ok((
             record,
             Supervised { job, keeper, witness },
-            Cast { board, restart: has_ranks.then_some(restart), ..Cast::default() },
+            Cast { board, from: Some(id), restart: has_ranks.then_some(restart), ..Cast::default() },
         ))
     }
+}
+
+/// No other node can be asked before the job's launcher runs again, but those of this allocation can be made to flush.
+fn open_top(dir: &crate::job::JobDir, checkpoint: &Checkpoint) -> Result<ckpt_storage::Reader> {
+    let top = crate::levels::directions::Directions::from(checkpoint.trail(crate::job::TOP, &|_| Vec::new()));
+    let opened = top.reader(dir, 0).or_else(|error| {
+        if error.is_damage() && !checkpoint.is_shared && flush::on_allocation(dir, checkpoint) {
+            top.reader(dir, 0)
+        } else {
+            Err(error)
+        }
+    });
+    opened.map_err(|error| flush::explain(checkpoint, error.into()))
 }

@@ -2,42 +2,37 @@
 //!
 //! The main thread does one thing at a time. Other threads only listen, and tell it what they hear.
 
+mod ending;
 mod new_code;
 mod notices;
 mod ranks;
+mod save;
 mod signals;
 mod watch;
 
 pub use ranks::{Cast, Restarting, resumed_steps};
+pub use save::warnings;
 pub use signals::hold_signals;
 pub use watch::{Event, Supervised, Watch};
 
-use crate::commands::prune;
+use crate::commands::{flushed, pruned, spared};
 use crate::control::{Asker, Report, Request};
 use crate::job::owner::{HEARTBEAT, Lease};
-use crate::job::{Ending, JobDir, Record, StepId, Summary, Totals};
-use crate::output::{Progress, alert, detail, event};
+use crate::job::{Checkpoint, Ending, JobDir, Ledger, Record};
+use crate::levels::vault::Vault;
+use crate::output::{alert, event};
 use crate::ranks::conductor::Conductor;
 use crate::ranks::hub::spawn;
-use crate::ranks::protocol::{Order, Plan};
 use crate::ranks::steps::Steps;
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use ckpt_core::capture::{Checkpointer, Occasion, Taken, Then, lock};
-use ckpt_core::contents::Meter;
-use ckpt_core::image::Image;
+use ckpt_core::capture::{Checkpointer, Then};
 use ckpt_core::sys::Listener;
-use ckpt_core::types::Busy;
 use ckpt_restart::end_descendants;
 use ckpt_storage::CheckpointId;
 use std::collections::HashSet;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
-
-/// How long a job that is in a passing state is given to leave it.
-const RETRY_FOR: Duration = Duration::from_secs(3);
+use std::time::{Duration, Instant};
 
 /// They exist before the job does, so that whatever comes early waits its turn.
 pub struct Sockets {
@@ -68,6 +63,7 @@ struct Supervisor {
     lease: Arc<Lease>,
     watch: Arc<Watch>,
     steps: Arc<Steps>,
+    vault: Arc<Vault>,
     record: Record,
     checkpointer: Mutex<Checkpointer>,
     /// The last that a checkpoint has tried to begin.
@@ -81,23 +77,32 @@ pub fn supervise(
     dir: JobDir,
     lease: Lease,
     sockets: Sockets,
-    record: Record,
+    (record, ledger): (Record, Ledger),
     (supervised, cast): (Supervised, Cast),
 ) -> Result<u8> {
     let ((sender, events), lease) = (channel(), Arc::new(lease));
     _ = lease.running(supervised.job.keeper, supervised.job.top);
     let (facts, alarm) = (ranks::facts(&dir, &record, supervised.job.cpu_level), sender.clone());
     let alarm = move |cause: Option<String>| _ = alarm.send(cause.map_or(Event::Failed, Event::Unprotected));
-    let steps =
-        Arc::new(Steps::new(dir.clone(), (facts, record.first_site.clone()), (cast.board, cast.channels), alarm));
+    // The drain's thread must not take the job's signals.
+    signals::hold_all()?;
+    let vault = Vault::open(&dir, lease.clone(), &record, ledger, cast.from).inspect_err(|_| end_descendants())?;
+    let steps = Arc::new(Steps::new(
+        (dir.clone(), vault.books.depots.clone()),
+        (facts, record.first_site.clone()),
+        (cast.board, cast.channels),
+        alarm,
+    ));
     let outcome =
         Watch::begin(supervised, sockets.notices, steps.hub.clone(), Some(steps.clone()), sender).and_then(|watch| {
-            let listening = (dir.clone(), lease.clone(), watch.clone());
-            spawn("requests", move || take_requests(&sockets.control, &listening.0, &listening.1, &listening.2))?;
+            let (listening, beating) = (watch.clone(), (dir.clone(), lease.clone(), watch.clone()));
+            spawn("requests", move || take_requests(&sockets.control, &listening))?;
+            spawn("heartbeat", move || beat(&beating.0, &beating.1, &beating.2))?;
             let (checkpointer, segment, warned) = (Mutex::default(), record.segment, Mutex::default());
             let mut supervisor =
-                Supervisor { dir, lease: lease.clone(), watch, steps, record, checkpointer, segment, warned };
+                Supervisor { dir, lease: lease.clone(), watch, steps, vault, record, checkpointer, segment, warned };
             cast.restart.map_or(Ok(()), |restart| supervisor.resume_ranks(restart))?;
+            _ = cast.from.map(|id| supervisor.vault.heal(id));
             supervisor.run(&events)
         });
     if outcome.is_err() {
@@ -107,12 +112,18 @@ pub fn supervise(
     outcome
 }
 
-fn take_requests(control: &Listener, dir: &JobDir, lease: &Lease, watch: &Watch) {
+fn take_requests(control: &Listener, watch: &Watch) {
     loop {
-        let next_beat = Instant::now() + HEARTBEAT;
-        while let Some(left) = next_beat.checked_duration_since(Instant::now()) {
-            _ = Asker::accept(control, left).map(|(request, asker)| watch.events.send(Event::Request(request, asker)));
-        }
+        _ = Asker::accept(control, 60 * HEARTBEAT)
+            .map(|(request, asker)| watch.events.send(Event::Request(request, asker)));
+    }
+}
+
+/// All of this hangs while `DIR` does.
+fn beat(dir: &JobDir, lease: &Lease, watch: &Watch) {
+    let mut was_removed = false;
+    loop {
+        std::thread::sleep(HEARTBEAT);
         lease.renew();
         _ = watch.witness.try_lock().map(|mut witness| watch.journalled(witness.journal.yield_space()));
         let requests =
@@ -120,17 +131,11 @@ fn take_requests(control: &Listener, dir: &JobDir, lease: &Lease, watch: &Watch)
         requests
             .chain(lease.is_superseded().then_some(Event::Superseded))
             .for_each(|event| _ = watch.events.send(event));
+        let is_removed = dir.levels.has_local() && lease.is_removed();
+        if !std::mem::replace(&mut was_removed, is_removed) && is_removed {
+            _ = watch.events.send(Event::Evicted);
+        }
     }
-}
-
-/// What the user should know of a checkpoint.
-pub fn warnings(image: &Image) -> impl Iterator<Item = String> {
-    image.unprotected_files().map(|path| {
-        format!(
-            "{} is open for update and too large to store; if the job changes it in place, a restart is refused",
-            path.display()
-        )
-    })
 }
 
 impl Watch {
@@ -144,13 +149,12 @@ impl Supervisor {
     fn resume_ranks(&mut self, restart: Restarting) -> Result<()> {
         let (watch, id) = (&self.watch, restart.id);
         let check = || {
-            watch.check_running().and_then(|()| {
-                Ok(ensure!(!watch.terminating.load(std::sync::atomic::Ordering::Relaxed), "it has been asked to stop"))
-            })
+            ensure!(!watch.terminating.load(std::sync::atomic::Ordering::Relaxed), "it has been asked to stop");
+            watch.check_running()
         };
         match restart.finish(&Conductor::new(&self.steps, self.record.began, &check, &|_| ())) {
             Err(error) if restart.falls_back && ckpt_restart::is_damage(&error) => {
-                self.record.damaged.push(self.dir.summary(id)?.segment);
+                self.record.damaged.push(self.vault.books.ledger().get(id)?.summary.segment);
                 self.dir.write_record(&self.record).and(Err(error.context(FallBack(id))))
             }
             outcome => outcome.with_context(|| format!("cannot restart from checkpoint {id}")),
@@ -174,10 +178,22 @@ impl Supervisor {
                 Ok(Event::Request(Request::Checkpoint { stop }, asker)) => (Reason::Asked { stop }, Some(asker)),
                 Ok(Event::Terminate) => (Reason::Terminated, None),
                 Ok(Event::Request(Request::Prune { keep }, asker)) => {
-                    asker.answer(
-                        ensure_spared(keep).and_then(|()| self.pruning(|running| prune(&self.dir, keep, running))),
-                    );
+                    asker.answer(self.prune(keep));
                     continue;
+                }
+                Ok(Event::Request(Request::Flush, asker)) => {
+                    let (vault, dir) = (self.vault.clone(), self.dir.clone());
+                    _ = spawn("flush", move || asker.answer(vault.finish(false).map(|newest| flushed(&dir, newest))));
+                    continue;
+                }
+                Ok(Event::Evicted) => {
+                    let outcome =
+                        self.move_back_in().map_or_else(|error| format!("{error:#}"), |()| "it is made again".into());
+                    alert(format_args!(
+                        "{} has been removed, and the job's checkpoints with it; {outcome}",
+                        self.dir.name.display()
+                    ));
+                    (Reason::Interval, None)
                 }
                 Ok(Event::Ended(status)) => return self.ended(status),
                 Ok(Event::Superseded) => {
@@ -198,17 +214,18 @@ impl Supervisor {
                 end_descendants();
             }
             if saved.is_ok() {
-                let remove = |running: &[StepId]| self.dir.remove(&self.dir.surplus(self.record.keep)?, running);
-                let removed = if stops { remove(&[]) } else { self.pruning(remove) };
-                _ = removed.inspect_err(|error| alert(format_args!("cannot remove older checkpoints: {error:#}")));
+                _ = self
+                    .vault
+                    .tidy()
+                    .inspect_err(|error| alert(format_args!("cannot remove older checkpoints: {error:#}")));
             }
             if stops {
                 self.record_ending(Ending::Stopped);
                 self.lease.release();
             }
             match &saved {
-                Ok((id, summary)) => {
-                    event(format_args!("{}{}", summary.saved(*id), if stops { "; stopped" } else { "" }))
+                Ok(saved) => {
+                    event(format_args!("{}{}", saved.summary.saved(saved.id()), if stops { "; stopped" } else { "" }))
                 }
                 Err(_) if reason != Reason::Asked { stop: false } && !watch.job.is_running() => {}
                 Err(error) => alert(format_args!("cannot checkpoint: {error:#}; the job runs on")),
@@ -218,137 +235,36 @@ impl Supervisor {
             }
             if let Some(asker) = asker {
                 let report =
-                    saved.as_ref().map(|(id, summary)| Report { json: summary.json(*id), text: summary.saved(*id) });
+                    saved.as_ref().map(|saved| Report { json: saved.json(), text: saved.summary.saved(saved.id()) });
                 asker.answer(report.map_err(|error| anyhow!("cannot checkpoint: {error:#}")));
             }
             if stops {
                 return Ok(Ending::Stopped.exit_status());
             }
             if saved.is_ok() || reason == Reason::Interval {
-                cost =
-                    saved.map(|(_, summary)| summary.save.min(began.elapsed())).ok().or(cost).or(Some(Duration::ZERO));
+                cost = saved
+                    .map(|saved: Checkpoint| saved.summary.save.min(began.elapsed()))
+                    .ok()
+                    .or(cost)
+                    .or(Some(Duration::ZERO));
                 due = self.record.interval.next(cost).map(|interval| Instant::now() + interval);
             }
         }
     }
 
-    /// Lets `remove` remove checkpoints, and then has the running ranks remove their parts of them.
-    fn pruning<T>(&self, remove: impl FnOnce(&[StepId]) -> Result<T>) -> Result<T> {
-        let running: Vec<StepId> = self.steps.board().steps.keys().copied().collect();
-        let removed = remove(&running)?;
-        if !running.is_empty() {
-            self.steps.hub.order(0, Order::Keep(self.dir.needed_parts()?.into_values().flatten().collect()));
-        }
-        Ok(removed)
+    fn prune(&self, keep: u32) -> Result<Report> {
+        // Removing every checkpoint would also remove the journal segment that is being written.
+        ensure!(keep > 0, "a running job keeps at least one checkpoint");
+        let spared = spared(&self.dir, &self.vault.books.ledger(), keep)?;
+        self.vault.remove(|ledger| ledger.trim(keep, &spared)).map(|(ids, freed)| pruned(&ids, freed))
     }
 
-    /// Whatever fails, the job runs on.
-    fn save(&mut self, reason: Reason, asker: Option<&Asker>) -> Result<(CheckpointId, Summary)> {
-        let (watch, steps) = (self.watch.clone(), self.steps.clone());
-        let (check, say) =
-            (|| watch.check_running(), |note: &str| (event(note), asker.map(|asker| asker.note(note))).0);
-        let conductor = Conductor::new(&steps, self.record.began, &check, &say);
-        let (mut busy_since, mut delay) = (None, Duration::from_millis(2));
-        loop {
-            match self.try_to_save(reason, asker, &conductor).inspect_err(|_| conductor.abandon(&watch.witness)) {
-                Err(error)
-                    if error.is::<Busy>() && busy_since.get_or_insert_with(Instant::now).elapsed() < RETRY_FOR =>
-                {
-                    std::thread::sleep(delay)
-                }
-                outcome => return outcome,
-            }
-            delay = (delay * 2).min(RETRY_FOR / 10);
-        }
-    }
-
-    fn try_to_save(
-        &mut self,
-        reason: Reason,
-        asker: Option<&Asker>,
-        conductor: &Conductor,
-    ) -> Result<(CheckpointId, Summary)> {
-        self.segment += 1;
-        let Self { dir, lease, watch, record, warned, segment, .. } = &*self;
-        let (then, segment, answers_sigterm) = (reason.then(), *segment, reason == Reason::Terminated);
-        conductor.prepare(Plan { segment, stops: then == Then::Stop, answers_sigterm, sharers: 1 })?;
-        let (began, created, meter) = (Instant::now(), SystemTime::now(), Meter::default());
-        let commit = |writer: ckpt_storage::Writer, Taken { mut image, pause }| {
-            let (mut totals, steps, notes) = conductor.stored()?;
-            ensure!(!lease.is_superseded(), "another ckpt has taken over {}", dir.name.display());
-            if answers_sigterm {
-                image.forget_termination()?;
-            }
-            warnings(&image).chain(notes).filter(|warning| lock(warned).insert(warning.clone())).for_each(alert);
-            totals.add(Totals::of(&image, pause));
-            let (by_hand, save, record) = (matches!(reason, Reason::Asked { .. }), Duration::ZERO, record.clone());
-            let mut summary = Summary { created, totals, steps, save, by_hand, segment, record };
-            let id = writer.commit(&image.encode()?, |stored_bytes| {
-                (summary.totals.stored_bytes, summary.save) = (totals.stored_bytes + stored_bytes, began.elapsed());
-                minicbor::to_vec(&summary).unwrap_or_default()
-            })?;
-            _ = (then == Then::Stop).then(|| conductor.ask(Order::Stop));
-            Ok((id, summary))
-        };
-        let progress = Progress::new("saving", began);
-        let tick = || {
-            let (done, total) = meter.read();
-            // Whoever asked shows the progress, perhaps on the same terminal.
-            asker.map_or_else(|| progress.update(done, total), |asker| asker.progress(done, total));
-        };
-        let (occasion, mut checkpointer) =
-            (Occasion { then, segment, meter: &meter, company: conductor }, lock(&self.checkpointer));
-        checkpointer.take((&watch.job, &watch.witness), occasion, &tick, dir.store.writer()?, commit)
-    }
-
-    fn record_ending(&mut self, ending: Ending) -> bool {
-        self.record.ending = Some(ending);
-        self.dir
-            .write_record(&self.record)
-            .inspect_err(|error| alert(format_args!("cannot record how the job ended: {error:#}")))
-            .is_ok()
-    }
-
-    fn ended(mut self, status: Option<ExitStatus>) -> Result<u8> {
-        let ending = match status.map(|status| status.code().ok_or(status.signal().unwrap_or(libc::SIGKILL))) {
-            Some(Ok(code)) => Ending::Exited(code as u8),
-            Some(Err(signal)) => Ending::Killed(signal as u8),
-            None => Ending::Killed(libc::SIGKILL as u8),
-        };
-        // What is left of a job that can be continued would run beside its restart.
-        if status.is_none() || ending != Ending::Exited(0) && self.dir.store.ids().is_ok_and(|ids| !ids.is_empty()) {
-            end_descendants();
-        }
-        self.watch.keeper.order(ckpt_restart::Order::Leave);
-        detail(format_args!("the job ended with status {}", ending.exit_status()));
-        let has_finished = ending == Ending::Exited(0);
-        let is_durable = has_finished
-            && self
-                .keep_remains()
-                .inspect_err(|error| alert(format_args!("cannot record the job's results: {error:#}")))
-                .is_ok();
-        if self.record_ending(ending) && is_durable {
-            _ = self.clean().inspect_err(|error| alert(format_args!("cannot remove the checkpoints: {error:#}")));
-        }
-        Ok(ending.exit_status())
-    }
-
-    fn keep_remains(&mut self) -> Result<()> {
-        let store = self.dir.outputs()?;
-        let earlier = store.ids()?;
-        if !earlier.is_empty() {
-            store.remove(&earlier)?;
-        }
-        let writer = store.writer()?;
-        let image = lock(&self.checkpointer).remains(&self.watch.job, &mut lock(&self.watch.witness), &writer)?;
-        Ok(writer.commit(&image.encode()?, |_| Vec::new()).map(drop)?)
-    }
-
-    fn clean(&self) -> Result<()> {
-        let (dir, clean) = (&self.dir, self.record.clean);
-        let mut ids = dir.store.ids()?;
-        ids.retain(|id| clean.unwrap_or_else(|| !dir.summary(*id).is_ok_and(|summary| summary.by_hand)));
-        if ids.is_empty() && !dir.path.join("ranks").exists() { Ok(()) } else { dir.remove(&ids, &[]).map(drop) }
+    /// Makes `DIR` again.
+    fn move_back_in(&mut self) -> Result<()> {
+        self.vault.forget_all();
+        self.lease.reclaim()?;
+        self.record.levels.follow(&self.dir.path);
+        self.dir.write_record(&self.record)
     }
 }
 
@@ -356,10 +272,4 @@ impl Reason {
     fn then(self) -> Then {
         if matches!(self, Self::Asked { stop: true } | Self::Terminated) { Then::Stop } else { Then::RunOn }
     }
-}
-
-/// Removing every checkpoint would also remove the journal segment that is being written.
-fn ensure_spared(keep: u32) -> Result<()> {
-    ensure!(keep > 0, "a running job keeps at least one checkpoint");
-    Ok(())
 }

@@ -9,7 +9,7 @@ use crate::ranks::steps::{Board, Step};
 use crate::start::{judge_changes, listed};
 use anyhow::{Result, ensure};
 use ckpt_core::arch::cpu::Level;
-use ckpt_storage::{CheckpointId, Trust};
+use ckpt_storage::CheckpointId;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
@@ -19,6 +19,8 @@ pub struct Cast {
     pub board: Board,
     /// The descriptors of a launcher that stands outside.
     pub channels: Vec<OwnedFd>,
+    /// The checkpoint that it continues from, and what is left to do about that if it has ranks.
+    pub from: Option<CheckpointId>,
     pub restart: Option<Restarting>,
 }
 
@@ -53,18 +55,18 @@ impl Restarting {
 
 /// The steps that a checkpoint has, to be launched as `launcher` says, or else as they last were.
 pub fn resumed_steps(
-    summary: &crate::job::Summary,
+    steps: &[crate::job::SavedStep],
     launcher: Option<&Launcher>,
     resumption: impl Fn(&crate::job::SavedStep) -> Resumption,
 ) -> Result<Board> {
-    let is_one_launch = summary.steps.len() == 1 || matches!(launcher, None | Some(Launcher::Line(_)));
+    let is_one_launch = steps.len() == 1 || matches!(launcher, None | Some(Launcher::Line(_)));
     ensure!(
-        is_one_launch || summary.steps.is_empty() && launcher != Some(&Launcher::Outside),
+        is_one_launch || steps.is_empty() && launcher != Some(&Launcher::Outside),
         "the checkpoint has {} launches under way, so it cannot be restarted under one launcher; run `ckpt restart` by itself",
-        summary.steps.len()
+        steps.len()
     );
     let mut board = Board::default();
-    for saved in &summary.steps {
+    for saved in steps {
         ensure!(
             launcher.is_some() || saved.launcher != Launcher::Outside,
             "the job's {0} ranks need a launcher: `mpirun -n {0} ckpt restart`, or `ckpt restart -- mpirun -n {0}`",
@@ -80,7 +82,9 @@ pub fn resumed_steps(
 pub(super) fn facts(dir: &JobDir, record: &Record, cpu_level: Option<Level>) -> Facts {
     Facts {
         dir: (&dir.path).into(),
-        trusts_anyone: matches!(dir.trust, Trust::Anyone),
+        trust: dir.access.trust,
+        levels: dir.levels.clone(),
+        spill: (&dir.spill).into(),
         home: record.identity.directory.clone(),
         cpu_level,
         moves: record.map(0).pairs(),

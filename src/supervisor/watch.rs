@@ -33,6 +33,8 @@ pub enum Event {
     /// These come only to the first supervisor.
     Request(Request, Asker),
     Superseded,
+    /// `DIR` has been removed.
+    Evicted,
     /// Some rank cannot go on.
     Failed,
     /// These come only to a rank's.

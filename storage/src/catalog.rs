@@ -47,7 +47,7 @@ impl Catalog {
     fn read(store: &Store, packs: Vec<Pack>, wanted: impl Fn(&ChunkId) -> bool) -> Self {
         let mut catalog = Self::default();
         for (number, pack) in packs.iter().enumerate() {
-            let slots = pack.slots(store.trust).unwrap_or_else(|error| {
+            let slots = pack.slots(store.access.trust).unwrap_or_else(|error| {
                 catalog.unreadable.insert(number, error);
                 Vec::new()
             });
@@ -66,6 +66,15 @@ impl Catalog {
     /// The copy to try first: one in a pack without a mark, if there is any.
     pub fn find(&self, id: ChunkId) -> Option<&Place> {
         self.preferred.get(&id)
+    }
+
+    /// That copy of every chunk.
+    pub fn places(&self) -> impl ExactSizeIterator<Item = &Place> {
+        self.preferred.values()
+    }
+
+    pub fn is_sound(&self, place: &Place) -> bool {
+        !self.packs[place.pack].marked
     }
 
     pub fn copies(&self, id: ChunkId) -> impl Iterator<Item = &Place> {

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 
 use crate::catalog::{Catalog, Place};
-use crate::fetch::{Check, Fetcher};
+use crate::holding::Fetcher;
 use crate::manifest::Manifest;
-use crate::pack::{Pack, PackWriter, Slot};
-use crate::{CHUNK_BYTES, CheckpointId, ChunkId, Error, Result, Store, file};
+use crate::pack::{NewPack, Pack, Slot};
+use crate::turn::Turn;
+use crate::{CheckpointId, ChunkId, Error, Invitation, Result, Store, Writer, file};
 
 /// A pack is rewritten once one part in so many is dead, so packs take at most 1.5 times what is needed.
 const DEAD_ONE_IN: u64 = 3;
@@ -25,13 +26,13 @@ struct Candidate<'a> {
 }
 
 /// Returns the bytes freed.
-pub(crate) fn run(store: &Store, survivors: impl Iterator<Item = CheckpointId>) -> Result<u64> {
-    let mut live = HashSet::new();
+pub(crate) fn run(turn: &Turn, survivors: impl Iterator<Item = CheckpointId>) -> Result<u64> {
+    let (store, mut live) = (&turn.store, HashSet::new());
     // A checkpoint whose manifest cannot be read may need any pack up to its own generation, but no later one.
     let mut pinned = None;
     for id in survivors {
-        match Manifest::contents(store, id) {
-            Ok(contents) => live.extend(contents.chunks),
+        match Manifest::read(store, id) {
+            Ok(manifest) => live.extend(manifest.parts().iter().flat_map(|part| &part.chunks)),
             Err(_) => pinned = pinned.max(Some(id)),
         }
     }
@@ -47,14 +48,14 @@ pub(crate) fn run(store: &Store, survivors: impl Iterator<Item = CheckpointId>) 
             continue;
         }
         if keep.is_empty() {
-            freed += file::delete(&pack.path)?;
+            freed += turn.delete(&pack.path)?;
         } else if !pack.marked {
             // A marked pack stays as it is, since its chunks would lose the mark by moving.
             let live = keep.iter().map(|slot| u64::from(slot.entry.stored_len)).sum();
             movable.push(Candidate { pack, keep, live, dead: catalog.sizes[number] - live });
         }
     }
-    match repack(store, worth_repacking(movable)) {
+    match repack(turn, worth_repacking(movable)) {
         Ok(gain) => Ok(freed + gain),
         // The sources are untouched, and the next removal tries again with those that have no mark.
         Err(Error::NoSpace { .. } | Error::Damaged { .. }) => Ok(freed),
@@ -65,8 +66,7 @@ pub(crate) fn run(store: &Store, survivors: impl Iterator<Item = CheckpointId>) 
 /// Returns the chunks that each pack has to keep, and whether every live chunk has a copy.
 fn choose_copies(store: &Store, catalog: &Catalog, live: &HashSet<ChunkId>) -> Result<(Vec<Vec<Slot>>, bool)> {
     let mut keep = vec![Vec::new(); catalog.packs.len()];
-    let mut fetcher = Fetcher::new(store, catalog, &[], Check::Plain);
-    let mut plain = vec![0; CHUNK_BYTES];
+    let mut fetcher = Fetcher::new(store, catalog, &[]);
     let (mut all_found, mut duplicates) = (true, false);
     for &id in live {
         let mut copies: Vec<&Place> = catalog.copies(id).collect();
@@ -74,9 +74,9 @@ fn choose_copies(store: &Store, catalog: &Catalog, live: &HashSet<ChunkId>) -> R
         if copies.len() > 1 {
             duplicates = true;
             // A copy goes only in favour of one that has just proved intact.
-            let mut intact =
-                |place: &&Place| fetcher.get_copy(place, &mut plain[..place.slot.entry.plain_len as usize]);
-            if let Some(place) = copies.iter().copied().find(|place| intact(place).is_ok()) {
+            if let Some(place) =
+                copies.iter().copied().find(|place| fetcher.read_copy(place, &mut |_, _| Ok(())).is_ok())
+            {
                 copies = vec![place];
             }
         }
@@ -103,14 +103,15 @@ fn worth_repacking(mut candidates: Vec<Candidate>) -> Vec<Candidate> {
 }
 
 /// Moves what the sources keep into one new pack, and returns the bytes gained.
-fn repack(store: &Store, mut sources: Vec<Candidate>) -> Result<u64> {
+fn repack(turn: &Turn, mut sources: Vec<Candidate>) -> Result<u64> {
     sources.sort_by_key(|source| source.pack.generation);
     let Some(generation) = sources.first().map(|source| source.pack.generation) else { return Ok(0) };
-    file::check_room(&store.packs(), sources.iter().map(|source| source.live).sum())?;
-    let mut writer = PackWriter::new(store);
+    let (store, new) = (&turn.store, NewPack::create(turn, 0)?);
+    new.check_room(sources.iter().map(|source| source.live).sum())?;
+    let writer = Writer::join(&Invitation::new(store, 1, std::time::Duration::MAX), new.descriptors()?, &store.access)?;
     let mut buffer = Vec::new();
     for Candidate { pack, keep, .. } in &mut sources {
-        let input = pack.open(store.trust)?;
+        let input = pack.open(store.access.trust)?;
         keep.sort_unstable_by_key(|slot| slot.offset);
         for slot in keep {
             let stored = slot.read(&input, &mut buffer).inspect_err(|error| pack.mark_if_damaged(error))?;
@@ -118,8 +119,8 @@ fn repack(store: &Store, mut sources: Vec<Candidate>) -> Result<u64> {
         }
     }
     Pack::check_still_sound(store, sources.iter().map(|source| source.pack))?;
-    let added = writer.finish(generation)?.map_or(0, |pack| pack.len);
+    let added = new.finish(writer.into_slots()?, generation)?.map_or(0, |pack| pack.len);
     file::sync_dir(&store.packs())?;
-    let deleted = sources.iter().map(|source| file::delete(&source.pack.path)).sum::<Result<u64>>()?;
+    let deleted = sources.iter().map(|source| turn.delete(&source.pack.path)).sum::<Result<u64>>()?;
     Ok(deleted.saturating_sub(added))
 }

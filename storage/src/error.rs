@@ -35,6 +35,18 @@ pub enum Error {
     #[error("no space for {}: {cause}; free some space or keep fewer checkpoints", path.display())]
     NoSpace { path: PathBuf, cause: String },
 
+    #[error("{} {cause}", path.display())]
+    WrongKey { path: PathBuf, cause: &'static str },
+
+    #[error("{} has not answered for {seconds} s", path.display())]
+    Stalled { path: PathBuf, seconds: u64 },
+
+    #[error("{} has been removed, or taken over by another ckpt, while this one was changing it", path.display())]
+    Displaced { path: PathBuf },
+
+    #[error("the transfer has been called off")]
+    CalledOff,
+
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: Arc<io::Error> },
 
@@ -51,7 +63,13 @@ impl Error {
         matches!(self, Self::Damaged { .. } | Self::NoCheckpoint { .. })
     }
 
-    pub(crate) fn damaged(path: &Path, cause: impl ToString) -> Self {
+    /// Of the reasons why no copy would do: while one is merely out of reach, nothing is known to be lost.
+    pub(crate) fn gravest(errors: impl IntoIterator<Item = Self>) -> Option<Self> {
+        errors.into_iter().min_by_key(|error| (error.is_damage(), matches!(error, Self::NoCheckpoint { .. })))
+    }
+
+    #[allow(missing_docs)]
+    pub fn damaged(path: &Path, cause: impl ToString) -> Self {
         Self::Damaged { path: path.into(), cause: cause.to_string() }
     }
 }

@@ -1,43 +1,15 @@
 //! Files that are private, appear whole or not at all, and leave room on the disk.
 
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::libc;
-use nix::sys::statvfs::statvfs;
-use nix::unistd::geteuid;
+use nix::sys::statvfs::fstatvfs;
 use tempfile::NamedTempFile;
 
 use crate::error::{Context, if_present};
-use crate::{Error, Result};
-
-/// Ends the name of a file that is still being written.
-const DRAFT_SUFFIX: &str = ".tmp";
-
-/// Whose files may be read. A checkpoint is code that runs with the rights of the user who restarts it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Trust {
-    /// Only files that this user owns and nobody else may write.
-    OwnerOnly,
-    /// Any file.
-    Anyone,
-}
-
-impl Trust {
-    pub(crate) fn admit(self, path: &Path, metadata: &Metadata) -> Result<()> {
-        let cause = if self == Self::Anyone {
-            return Ok(());
-        } else if metadata.uid() != geteuid().as_raw() {
-            format!("belongs to another user (uid {})", metadata.uid())
-        } else if metadata.mode() & 0o022 != 0 {
-            format!("may be written by other users (mode {:o})", metadata.mode() & 0o7777)
-        } else {
-            return Ok(());
-        };
-        Err(Error::Untrusted { path: path.into(), cause })
-    }
-}
+use crate::{Error, Result, Trust};
 
 /// A trusted file, open for reading.
 pub(crate) struct Input {
@@ -70,15 +42,10 @@ pub(crate) struct Draft(NamedTempFile);
 
 impl Draft {
     pub fn create(dir: &Path) -> Result<Self> {
-        let file = tempfile::Builder::new().suffix(DRAFT_SUFFIX).prefix(".").rand_bytes(12).tempfile_in(dir);
+        let file = tempfile::Builder::new().suffix(".tmp").prefix(".").rand_bytes(12).tempfile_in(dir);
         let file = file.cannot("create a file in", dir)?;
         set_mode(file.as_file(), 0o600, file.path())?;
         Ok(Self(file))
-    }
-
-    /// The paths of the drafts among the names in `dir`.
-    pub fn among(dir: &Path, names: &[String]) -> Vec<PathBuf> {
-        names.iter().filter(|name| name.ends_with(DRAFT_SUFFIX)).map(|name| dir.join(name)).collect()
     }
 
     pub fn file(&self) -> &File {
@@ -93,26 +60,20 @@ impl Draft {
         self.file().write_all_at(bytes, offset).cannot("write", self.path())
     }
 
-    /// Writes, unless that would eat into the reserve.
-    pub fn write_sparingly(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        check_room(parent(self.path()), bytes.len() as u64)?;
-        self.write_at(bytes, offset)
-    }
-
     pub fn sync(&self) -> Result<()> {
         self.file().sync_all().cannot("sync", self.path())
     }
 
     /// Renames a draft that has been synced. The name is durable once its directory is synced too.
-    pub fn publish(self, path: &Path) -> Result<()> {
-        self.0.persist(path).map(drop).cannot("create", path)
+    pub fn publish(&self, path: &Path) -> Result<()> {
+        fs::rename(self.path(), path).cannot("create", path)
     }
 }
 
 /// Fails if `bytes` more would take space that is left for the job's own output.
-pub(crate) fn check_room(dir: &Path, bytes: u64) -> Result<()> {
+pub(crate) fn check_room(file: &File, dir: &Path, bytes: u64) -> Result<()> {
     // A file system that does not tell its size still reports `ENOSPC`.
-    let Some(disk) = statvfs(dir).ok().filter(|disk| disk.blocks() > 0) else { return Ok(()) };
+    let Some(disk) = fstatvfs(file).ok().filter(|disk| disk.blocks() > 0) else { return Ok(()) };
     let [size, free] = [disk.blocks(), disk.blocks_available()].map(|n| n.saturating_mul(disk.fragment_size()));
     let reserve = reserve(size);
     if free >= bytes.saturating_add(reserve) {
@@ -194,7 +155,7 @@ mod tests {
 
     #[test]
     fn more_than_the_disk_holds_is_refused_and_is_not_damage() {
-        let error = check_room(&std::env::temp_dir(), u64::MAX).unwrap_err();
+        let error = check_room(&tempfile::tempfile().unwrap(), Path::new("store"), u64::MAX).unwrap_err();
         assert!(matches!(error, Error::NoSpace { .. }) && !error.is_damage(), "{error}");
     }
 }

@@ -5,29 +5,35 @@ use std::hash::{Hash, Hasher};
 use std::num::ParseIntError;
 use std::str::FromStr;
 
+use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 
-/// The BLAKE3 hash of a chunk's plain bytes.
+/// The BLAKE3 hash of a chunk's plain bytes, keyed if they are encrypted.
 #[derive(Clone, Copy, PartialEq, Eq, Encode, Decode)]
 #[cbor(transparent)]
 pub struct ChunkId(#[cbor(n(0), with = "minicbor::bytes")] [u8; 32]);
 
+impl From<blake3::Hash> for ChunkId {
+    fn from(hash: blake3::Hash) -> Self {
+        Self(hash.into())
+    }
+}
+
 impl ChunkId {
-    /// The id that a chunk with these bytes has.
-    pub fn of(plain: &[u8]) -> Self {
-        Self(blake3::hash(plain).into())
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.0
     }
 
-    /// Seeds the checksum of the stored bytes, so that those of one chunk never pass for another's.
-    pub(crate) fn seed(self) -> u64 {
-        u64::from_le_bytes(std::array::from_fn(|at| self.0[at]))
+    /// Two numbers that are as good as random.
+    pub(crate) fn words(self) -> [u64; 2] {
+        [0, 1].map(|word| u64::from_le_bytes(self.0.as_chunks().0[word]))
     }
 }
 
 /// An id is a hash already, so a part of it spreads as well as the whole.
 impl Hash for ChunkId {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.seed());
+        state.write_u64(self.words()[0]);
     }
 }
 
@@ -43,10 +49,17 @@ impl fmt::Debug for ChunkId {
     }
 }
 
-/// The number of a checkpoint. A store counts from 1 and never gives a number twice.
+/// The number of a checkpoint, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
 #[cbor(transparent)]
 pub struct CheckpointId(#[n(0)] pub u64);
+
+impl CheckpointId {
+    #[allow(missing_docs)]
+    pub fn next(self) -> Self {
+        Self(self.0.saturating_add(1))
+    }
+}
 
 impl fmt::Display for CheckpointId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -60,4 +73,21 @@ impl FromStr for CheckpointId {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         text.parse().map(Self)
     }
+}
+
+/// What tells a checkpoint from every other. A number alone may be given again if its first bearer is out of reach.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Label {
+    #[allow(missing_docs)]
+    #[n(0)]
+    pub id: CheckpointId,
+    /// Whatever its writer has to say of it.
+    #[n(1)]
+    pub summary: ByteVec,
+}
+
+pub(crate) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
+    bytes
 }

@@ -44,3 +44,14 @@ pub fn read(path: &Path, trust: Trust) -> Result<Option<Vec<u8>>> {
     let bytes: ByteVec = record::read_last(&input, Kind::Private, 0..input.len)?;
     Ok(Some(bytes.into()))
 }
+
+/// Durably removes a file, if it is there.
+pub fn remove(path: &Path) -> Result<()> {
+    file::delete(path).and_then(|_| file::sync_dir(file::parent(path)))
+}
+
+/// Durably renames a file within its directory, if it is there.
+pub fn rename(from: &Path, to: &Path) -> Result<()> {
+    crate::error::if_present(fs::rename(from, to)).cannot("rename", from)?;
+    file::sync_dir(file::parent(to))
+}

@@ -19,6 +19,8 @@ const TAG_BYTES: usize = 8;
 const HEAD_BYTES: usize = TAG_BYTES + size_of::<u64>();
 /// Enough for the index of a pack of several terabytes.
 const MAX_CBOR_BYTES: u64 = 2 << 30;
+const FRAME_BYTES: u64 = (HEAD_BYTES + size_of::<Checksum>()) as u64;
+pub(crate) const MAX_BYTES: u64 = MAX_CBOR_BYTES + FRAME_BYTES;
 
 pub(crate) type Checksum = [u8; 16];
 
@@ -72,41 +74,49 @@ pub(crate) fn encode(kind: Kind, content: impl Encode<()>, path: &Path) -> Resul
     Ok(record)
 }
 
-/// Reads the record at the start of `span`, and returns its content and the offset at which it ends.
-pub(crate) fn read<T: for<'b> Decode<'b, ()>>(input: &Input, kind: Kind, span: Range<u64>) -> Result<(T, u64)> {
-    let damaged = |cause: &str| Error::damaged(&input.path, cause);
-    let (tag, seed) = kind.tag_and_seed();
-    let mut head = [[0; 8]; 2];
-    input.read_at(head.as_flattened_mut(), span.start)?;
-    if head[0] != *tag {
-        return Err(damaged("its metadata does not begin as it should"));
+/// The length of the record that begins with `head`, if that is at most `room`.
+fn length(head: &[u8], kind: Kind, room: u64, path: &Path) -> Result<usize> {
+    let short = || Error::damaged(path, "it is shorter than its metadata says");
+    let [tag, len, ..] = head.as_chunks::<8>().0 else { return Err(short()) };
+    if tag != kind.tag_and_seed().0 {
+        return Err(Error::damaged(path, "its metadata does not begin as it should"));
     }
-    let len = u64::from_le_bytes(head[1]);
-    let whole = len.saturating_add((HEAD_BYTES + size_of::<Checksum>()) as u64);
-    if len > MAX_CBOR_BYTES || span.start + whole > span.end {
-        return Err(damaged("it is shorter than its metadata says"));
-    }
-    let mut record = vec![0; whole as usize];
-    input.read_at(&mut record, span.start)?;
-    let (covered, sum) = record.split_at(HEAD_BYTES + len as usize);
+    let whole = u64::from_le_bytes(*len).saturating_add(FRAME_BYTES);
+    if whole > room.min(MAX_BYTES) { Err(short()) } else { Ok(whole as usize) }
+}
+
+/// Returns the content of the record at the start of `bytes`, and what follows it. `path` only serves error messages.
+pub(crate) fn parse<'a, T: for<'b> Decode<'b, ()>>(bytes: &'a [u8], kind: Kind, path: &Path) -> Result<(T, &'a [u8])> {
+    let (record, rest) = bytes.split_at(length(bytes, kind, bytes.len() as u64, path)?);
+    let (covered, sum) = record.split_at(record.len() - size_of::<Checksum>());
     // The checksum comes before the version, so that a flipped bit is never taken for a newer format.
-    if checksum(seed, covered) != sum {
-        return Err(damaged("its metadata does not match its checksum"));
+    if checksum(kind.tag_and_seed().1, covered) != sum {
+        return Err(Error::damaged(path, "its metadata does not match its checksum"));
     }
     let mut cbor = Decoder::new(&covered[HEAD_BYTES..]);
-    let malformed = |error| Error::damaged(&input.path, error);
+    let malformed = |error| Error::damaged(path, error);
     let versions: Versions = cbor.decode().map_err(malformed)?;
     if versions.oldest_reader > VERSION {
-        return Err(Error::NewerFormat { path: input.path.clone(), version: versions.written });
+        return Err(Error::NewerFormat { path: path.into(), version: versions.written });
     }
-    Ok((cbor.decode().map_err(malformed)?, span.start + whole))
+    Ok((cbor.decode().map_err(malformed)?, rest))
+}
+
+/// Reads the record at the start of `span`, and returns its content and the offset at which it ends.
+pub(crate) fn read<T: for<'b> Decode<'b, ()>>(input: &Input, kind: Kind, span: Range<u64>) -> Result<(T, u64)> {
+    let mut head = [0; HEAD_BYTES];
+    input.read_at(&mut head, span.start)?;
+    let mut record = vec![0; length(&head, kind, span.end - span.start, &input.path)?];
+    input.read_at(&mut record, span.start)?;
+    Ok((parse(&record, kind, &input.path)?.0, span.start + record.len() as u64))
 }
 
 /// Reads a record that fills `span`.
 pub(crate) fn read_last<T: for<'b> Decode<'b, ()>>(input: &Input, kind: Kind, span: Range<u64>) -> Result<T> {
     let (content, end) = read(input, kind, span.clone())?;
-    if end != span.end {
-        return Err(Error::damaged(&input.path, "it is longer than its metadata says"));
-    }
-    Ok(content)
+    ensure_end(end == span.end, &input.path).map(|()| content)
+}
+
+pub(crate) fn ensure_end(is_at_end: bool, path: &Path) -> Result<()> {
+    if is_at_end { Ok(()) } else { Err(Error::damaged(path, "it is longer than its metadata says")) }
 }

@@ -3,41 +3,40 @@
 use std::fs;
 
 use crate::error::{Context, if_present};
-use crate::file::{self, Draft};
 use crate::manifest::{Listing, State};
 use crate::pack::Pack;
-use crate::{CheckpointId, Result, Store, collect};
+use crate::turn::Turn;
+use crate::{CheckpointId, Result, Store, collect, file};
 
-pub(crate) fn run(store: &Store, ids: &[CheckpointId]) -> Result<u64> {
-    for &id in ids {
-        // A rename works on a full disk.
+pub(crate) fn run(store: &Store, wanted: impl Fn(CheckpointId) -> bool) -> Result<u64> {
+    if !store.manifests().try_exists().cannot("examine", &store.manifests())? {
+        return Ok(0);
+    }
+    let turn = Turn::take(store)?;
+    for id in Listing::read(store)?.ids(State::Committed).filter(|id| !wanted(*id)) {
         let path = State::Committed.path(store, id);
         if_present(fs::rename(&path, State::Removed.path(store, id))).cannot("remove", &path)?;
     }
-    let listing = Listing::read(store)?;
-    let names = file::list(&store.packs(), store.trust)?;
+    let (listing, packs) = (Listing::read(store)?, Pack::list(store)?);
+    // A transfer that was called off leaves a pack without a manifest.
+    let is_stray = |pack: &Pack| pack.marked || Some(pack.generation) > listing.highest();
     let mut freed = 0;
-    for draft in Draft::among(&store.packs(), &names) {
-        freed += file::delete(&draft)?;
-    }
-    if listing.ids(State::Removed).next().is_some() || !listing.drafts.is_empty() {
+    if listing.ids(State::Removed).next().is_some() || turn.has_displaced || packs.iter().any(is_stray) {
         // No power failure may bring back a manifest whose chunks are gone.
         file::sync_dir(&store.manifests())?;
-        freed += collect::run(store, listing.ids(State::Committed))?;
+        freed += collect::run(&turn, listing.ids(State::Committed))?;
         freed += forget(store, &listing)?;
     }
+    let names = file::list(&store.packs(), store.access.trust)?;
     for mark in names.iter().filter_map(|name| Pack::stale_mark(&store.packs(), name)) {
         file::delete(&mark)?;
     }
     Ok(freed)
 }
 
-/// Deletes what remains of removed and unfinished checkpoints, but for the highest number.
+/// Deletes what remains of removed checkpoints, but for the highest number.
 fn forget(store: &Store, listing: &Listing) -> Result<u64> {
     let mut freed = 0;
-    for draft in &listing.drafts {
-        freed += file::delete(draft)?;
-    }
     for &(id, state) in listing.entries.iter().filter(|(_, state)| *state != State::Committed) {
         let path = state.path(store, id);
         if Some(id) != listing.highest() {

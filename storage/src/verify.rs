@@ -2,24 +2,28 @@
 
 use std::collections::{HashMap, HashSet};
 use std::num::NonZero;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::thread;
 
 use crate::catalog::Catalog;
-use crate::fetch::{Check, Fetcher};
+use crate::codec::grown;
+use crate::holding::Fetcher;
 use crate::manifest::Manifest;
-use crate::{CHUNK_BYTES, CheckpointId, ChunkId, Error, Result, Store};
+use crate::reader::Opener;
+use crate::{CheckpointId, ChunkId, Error, Result, Store, Tap, lock, on_threads};
 
 type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 pub(crate) fn run(store: &Store, progress: Progress) -> Result<Vec<(CheckpointId, Error)>> {
     let ids = store.ids()?;
+    let chunks = |id| {
+        Manifest::read(store, id).and_then(|manifest| manifest.authenticate(&store.access).map(|()| manifest.chunks()))
+    };
     let mut wanted = HashSet::new();
     let mut unread = HashMap::new();
     for &id in &ids {
-        match Manifest::contents(store, id) {
-            Ok(contents) => wanted.extend(contents.chunks),
+        match chunks(id) {
+            Ok(chunks) => wanted.extend(chunks),
             Err(error) if error.is_damage() => drop(unread.insert(id, error)),
             Err(error) => return Err(error),
         }
@@ -34,10 +38,10 @@ pub(crate) fn run(store: &Store, progress: Progress) -> Result<Vec<(CheckpointId
             Some(_) => failures.get(&chunk).cloned(),
             None => Some(catalog.why_missing(store, id)),
         };
-        let failure = match Manifest::contents(store, id) {
+        let failure = match chunks(id) {
             Err(Error::NoCheckpoint { .. }) => None,
             Err(error) => Some(error),
-            Ok(contents) => unread.remove(&id).or_else(|| contents.chunks.iter().find_map(chunk_failure)),
+            Ok(chunks) => unread.remove(&id).or_else(|| chunks.iter().find_map(chunk_failure)),
         };
         match failure {
             Some(error) if error.is_damage() => damaged.push((id, error)),
@@ -60,27 +64,24 @@ fn check_chunks(
     let total = places.iter().map(|place| u64::from(place.slot.entry.stored_len)).sum();
     progress(0, total);
 
-    let next = AtomicUsize::new(0);
-    let tally = Mutex::new((0, HashMap::new()));
-    let work = || {
-        let mut fetcher = Fetcher::new(store, catalog, &[], Check::Plain);
-        let mut plain = vec![0; CHUNK_BYTES];
-        while let Some(place) = places.get(next.fetch_add(1, Ordering::Relaxed)) {
-            let entry = place.slot.entry;
-            let outcome = fetcher.get(entry.id, &mut plain[..entry.plain_len as usize]);
+    let threads = thread::available_parallelism().map_or(1, NonZero::get).min(places.len());
+    let (queue, tally) = (Mutex::new(places.into_iter()), Mutex::new((0, HashMap::new())));
+    let _ = on_threads(threads, || {
+        let (mut fetcher, mut opener, mut buffer) =
+            (Fetcher::new(store, catalog, &[]), Opener::new(&store.access), Vec::new());
+        for entry in std::iter::from_fn(|| Some(lock(&queue).next()?.slot.entry)) {
+            let outcome = fetcher.read(entry.id, None, &mut |entry, stored| {
+                let plain = grown(&mut buffer, entry.plain_len as usize, 0);
+                opener.open(entry, stored, plain)?;
+                (store.access.id_of(plain) == entry.id).then_some(()).ok_or("does not match its hash")
+            });
             // Reporting under the lock keeps the count from going backwards.
-            let (done, failures) = &mut *tally.lock().unwrap_or_else(PoisonError::into_inner);
+            let (done, failures) = &mut *lock(&tally);
             failures.extend(outcome.err().map(|error| (entry.id, error)));
             *done += u64::from(entry.stored_len);
             progress(*done, total);
         }
-    };
-    thread::scope(|scope| {
-        for _ in 1..thread::available_parallelism().map_or(1, NonZero::get).min(places.len()) {
-            // If no thread can be started, this one does all the work.
-            let _ = thread::Builder::new().spawn_scoped(scope, work);
-        }
-        work();
+        Ok(())
     });
-    tally.into_inner().unwrap_or_else(PoisonError::into_inner).1
+    std::mem::take(&mut lock(&tally).1)
 }

@@ -1,149 +1,112 @@
-//! Writing a checkpoint.
+//! One process's share of a checkpoint.
 
 use std::collections::HashSet;
-use std::io;
-use std::sync::{Mutex, MutexGuard};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
 
-use crate::catalog::Catalog;
+use minicbor::{Decode, Encode};
+
+use crate::claims::Claims;
 use crate::codec::Encoder;
-use crate::error::Context;
-use crate::file::{self, Draft};
-use crate::manifest::{Contents, Listing, State, Summary};
-use crate::pack::{Entry, Pack, PackWriter};
-use crate::record::{self, Kind};
-use crate::{CHUNK_BYTES, CheckpointId, ChunkId, Error, Result, Store};
+use crate::manifest::Contents;
+use crate::pack::{Entry, Outlet, Slot, Spool};
+use crate::{Access, CHUNK_BYTES, ChunkId, Error, Invitation, Result, lock};
 
-/// A checkpoint in the making. Dropping it removes what it has written.
+/// Adds to the pack of a [`Batch`](crate::Batch) the chunks that neither the store nor another writer has.
 pub struct Writer {
-    store: Store,
-    id: CheckpointId,
-    /// Whether `packs` and `manifests` may not be durable yet.
-    new_dirs: bool,
-    earlier: Catalog,
+    access: Access,
+    claims: Arc<Claims>,
     members: Mutex<Members>,
     /// The first failure stays, since other lanes may count on the chunk that it concerned.
-    pack: Mutex<Result<PackWriter>>,
+    spool: Mutex<Result<Spool>>,
 }
 
-/// The chunks of the checkpoint so far.
 #[derive(Default)]
 struct Members {
     order: Vec<ChunkId>,
     set: HashSet<ChunkId>,
-    /// How many of them the new pack is to hold.
-    fresh: usize,
-    /// The earlier packs that hold the rest.
-    bases: HashSet<usize>,
+}
+
+/// What a writer has done, for [`Batch::commit`](crate::Batch::commit).
+#[derive(Encode, Decode)]
+pub struct Part {
+    #[n(0)]
+    pub(crate) contents: Contents,
+    #[n(1)]
+    pub(crate) slots: Vec<Slot>,
+}
+
+impl Part {
+    /// As given to [`Writer::finish`].
+    pub fn number(&self) -> u32 {
+        self.contents.number
+    }
 }
 
 impl Writer {
-    pub(crate) fn begin(store: &Store) -> Result<Self> {
-        let created = file::make_dir(&store.packs())? | file::make_dir(&store.manifests())?;
-        let highest = Listing::read(store)?.highest();
-        let next = highest.map_or(Some(1), |id| id.0.checked_add(1));
-        Ok(Self {
-            store: store.clone(),
-            id: CheckpointId(next.ok_or_else(|| Error::damaged(&store.manifests(), "it holds an impossible number"))?),
-            new_dirs: created || highest.is_none(),
-            earlier: Catalog::load(store, |_| true)?,
-            members: Mutex::default(),
-            pack: Mutex::new(Ok(PackWriter::new(store))),
-        })
+    /// Takes part in a batch, with the descriptors that came with the invitation.
+    pub fn join(invitation: &Invitation, descriptors: Vec<OwnedFd>, access: &Access) -> Result<Self> {
+        let outlet = Outlet::join(invitation, descriptors)?;
+        let (claims, spool) = (outlet.claims.clone(), Mutex::new(Ok(Spool::new(outlet))));
+        Ok(Self { access: access.clone(), claims, members: Mutex::default(), spool })
     }
 
     /// The means for one thread to add chunks.
     pub fn lane(&self) -> WriteLane<'_> {
-        WriteLane { writer: self, encoder: None }
+        WriteLane { writer: self, encoder: None, sealed: Vec::new() }
+    }
+
+    /// The id that these bytes would have in this checkpoint.
+    pub fn id_of(&self, plain: &[u8]) -> ChunkId {
+        self.access.id_of(plain)
     }
 
     /// Makes a chunk part of this checkpoint if the store holds it, and has no reason to doubt its copy.
     pub fn reuse(&self, id: ChunkId) -> bool {
-        self.adopt(&mut lock(&self.members), id)
-    }
-
-    fn adopt(&self, members: &mut Members, id: ChunkId) -> bool {
-        if members.set.contains(&id) {
-            return true;
+        let is_held = self.claims.has(id);
+        if is_held {
+            self.enter(id);
         }
-        let Some(place) = self.earlier.find(id).filter(|place| !self.earlier.packs[place.pack].marked) else {
-            return false;
-        };
-        members.bases.insert(place.pack);
-        members.add(id);
-        true
+        is_held
     }
 
-    /// Makes a chunk part of this checkpoint, and returns whether the caller has to store it.
-    fn claim(&self, id: ChunkId) -> bool {
+    /// Whether the chunk is new to this writer.
+    fn enter(&self, id: ChunkId) -> bool {
         let mut members = lock(&self.members);
-        let fresh = !self.adopt(&mut members, id);
-        if fresh {
-            members.add(id);
-            members.fresh += 1;
-        }
-        fresh
+        let is_new = members.set.insert(id);
+        members.order.extend(is_new.then_some(id));
+        is_new
     }
 
-    /// Makes the checkpoint exist, atomically and durably.
-    ///
-    /// `summary` is called once the chunks are durable, with the bytes that the checkpoint adds to the store, apart
-    /// from the summary itself.
-    pub fn commit(self, body: &[u8], summary: impl FnOnce(u64) -> Vec<u8>) -> Result<CheckpointId> {
+    /// Makes a chunk part of this checkpoint, and returns whether the caller has to [`append`](Self::append) it.
+    pub(crate) fn claim(&self, id: ChunkId) -> bool {
+        self.enter(id) && self.claims.claim(id)
+    }
+
+    pub(crate) fn append(&self, entry: Entry, stored: &[u8]) -> Result<()> {
+        let mut spool = lock(&self.spool);
+        let appended = spool.as_mut().map_err(|error| error.clone())?.append(entry, stored);
+        appended.inspect_err(|error| *spool = Err(error.clone()))
+    }
+
+    /// Returns when all of the part has been written, though not synced. A reader asks for it by `number`.
+    pub fn finish(self, number: u32, body: &[u8]) -> Result<Part> {
         let mut lane = self.lane();
         let body = body.chunks(CHUNK_BYTES).map(|piece| lane.put(piece)).collect::<Result<_>>()?;
-        let Self { store, id, new_dirs, earlier, members, pack } = self;
-        let (members, pack) = (members.into_inner().expect(POISONED), pack.into_inner().expect(POISONED)?);
-        let path = State::Committed.path(&store, id);
-        if pack.chunks() != members.fresh {
-            return Err(io::Error::other("a lane has stopped in the middle of a chunk")).cannot("commit", &path);
-        }
-        let contents = record::encode(Kind::Contents(id), Contents { chunks: members.order, body }, &path)?;
-
-        // From here on a kill leaves a pack that nothing needs. This draft then tells `remove` to look for it.
-        let draft = Draft::create(&store.manifests())?;
-        let pack = pack.finish(id)?;
-        let added = pack.as_ref().map_or(0, |pack| pack.len) + contents.len() as u64;
-        let publish = || {
-            // Even with no new pack: an earlier one may come from a writer that was killed before this step.
-            file::sync_dir(&store.packs())?;
-            if new_dirs {
-                file::sync_dir(&store.dir)?;
-            }
-            Pack::check_still_sound(&store, members.bases.iter().map(|&base| &earlier.packs[base]))?;
-            let head = record::encode(Kind::Summary(id), Summary { bytes: summary(added) }, &path)?;
-            draft.write_sparingly(&[head, contents].concat(), 0)?;
-            draft.sync()
-        };
-        if let Err(error) = publish() {
-            if let Some(pack) = pack {
-                let _ = file::delete(&pack.path);
-            }
-            return Err(error);
-        }
-        // A network file system may report a failure for a rename that took place, so the pack stays from here on.
-        draft.publish(&path)?;
-        file::sync_dir(&store.manifests())?;
-        Ok(id)
+        let chunks = std::mem::take(&mut lock(&self.members).order);
+        Ok(Part { contents: Contents { number, chunks, body }, slots: self.into_slots()? })
     }
-}
 
-impl Members {
-    fn add(&mut self, id: ChunkId) {
-        self.set.insert(id);
-        self.order.push(id);
+    pub(crate) fn into_slots(self) -> Result<Vec<Slot>> {
+        self.spool.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner)?.finish()
     }
-}
-
-const POISONED: &str = "no lane has panicked";
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect(POISONED)
 }
 
 /// One thread's access to a [`Writer`].
 pub struct WriteLane<'a> {
     writer: &'a Writer,
     encoder: Option<Encoder>,
+    sealed: Vec<u8>,
 }
 
 impl WriteLane<'_> {
@@ -152,16 +115,13 @@ impl WriteLane<'_> {
         if !(1..=CHUNK_BYTES).contains(&data.len()) {
             return Err(Error::ChunkLength(data.len()));
         }
-        let id = ChunkId::of(data);
+        let id = self.writer.id_of(data);
         if self.writer.claim(id) {
-            let stored = self.encoder.get_or_insert_with(Encoder::new).encode(data);
-            let entry = Entry::new(id, data.len(), stored);
-            let mut pack = lock(&self.writer.pack);
-            if let Err(error) = pack.as_mut().map_err(|error| error.clone())?.append(entry, stored) {
-                // This also gives the space back at once.
-                *pack = Err(error.clone());
-                return Err(error);
+            let mut stored = self.encoder.get_or_insert_with(Encoder::new).encode(data);
+            if let Some(key) = &self.writer.access.key {
+                stored = key.seal_into(&Entry::new(id, data.len(), &[]).context(), stored, &mut self.sealed);
             }
+            self.writer.append(Entry::new(id, data.len(), stored), stored)?;
         }
         Ok(id)
     }

@@ -1,7 +1,9 @@
 //! A limit on the size of files makes writes fail without privilege. It holds for the whole process, so this test has
 //! one to itself.
 
-use ckpt_storage::{CHUNK_BYTES, CheckpointId, Store, Trust, private};
+use std::time::Duration;
+
+use ckpt_storage::{Access, CHUNK_BYTES, CheckpointId, Store, private};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
@@ -13,13 +15,14 @@ fn a_failed_write_fails_the_checkpoint_and_leaves_nothing() {
     let scratch = tempfile::tempdir().unwrap();
     let dir = scratch.path().join("store");
     private::create_dir(&dir).unwrap();
-    let store = Store::open(&dir, Trust::OwnerOnly).unwrap();
+    let store = Store::at(&dir, "", &Access::default());
     let mut noise = blake3::Hasher::new().finalize_xof();
     let mut chunk = vec![0; CHUNK_BYTES];
 
-    // The write fails in the commit itself, in the background, and early enough for `put` to tell.
+    // The write fails at the very end, in the background, and early enough for `put` to tell.
     for (chunks, put_must_fail) in [(8, false), (20, false), (300, true)] {
-        let writer = store.writer().unwrap();
+        let batch = store.begin(CheckpointId(1)).unwrap();
+        let writer = batch.writer(Duration::MAX).unwrap();
         let mut lane = writer.lane();
         let mut put_failed = false;
         for _ in 0..chunks {
@@ -28,8 +31,10 @@ fn a_failed_write_fails_the_checkpoint_and_leaves_nothing() {
         }
         drop(lane);
         assert!(put_failed || !put_must_fail);
-        assert!(!writer.commit(b"", |_| Vec::new()).unwrap_err().is_damage());
-        assert_eq!(["packs", "manifests"].map(|name| dir.join(name).read_dir().unwrap().count()), [0, 0]);
+        assert!(writer.finish(0, b"").is_err_and(|error| !error.is_damage()));
+        drop(batch);
+        assert_eq!(["packs", "manifests/idle"].map(|name| dir.join(name).read_dir().unwrap().count()), [0, 0]);
     }
-    assert_eq!(store.writer().unwrap().commit(b"small", |_| Vec::new()).unwrap(), CheckpointId(1));
+    store.begin(CheckpointId(1)).unwrap().commit(Vec::new(), |_| Vec::new()).unwrap();
+    assert_eq!(store.ids().unwrap(), [CheckpointId(1)]);
 }

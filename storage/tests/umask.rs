@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use ckpt_storage::{Store, Trust, private};
+use ckpt_storage::{Access, CheckpointId, Store, private};
 use nix::sys::stat::{Mode, umask};
 
 /// Returns the number of files.
@@ -24,9 +24,13 @@ fn modes_do_not_depend_on_the_umask() {
         private::create_dir(&dir).unwrap();
         private::create_dir(&dir).unwrap();
         private::write(&dir.join("job"), b"job").unwrap();
-        let store = Store::open(&dir, Trust::OwnerOnly).unwrap();
-        let ids = [b"kept", b"gone"].map(|body| store.writer().unwrap().commit(body, |_| Vec::new()).unwrap());
-        store.remove(&ids[1..]).unwrap();
+        let store = Store::at(&dir, "some/store", &Access::default());
+        for (id, body) in [(1, b"kept"), (2, b"gone")] {
+            let batch = store.begin(CheckpointId(id)).unwrap();
+            let part = batch.writer(std::time::Duration::MAX).unwrap().finish(0, body).unwrap();
+            batch.commit(vec![part], |_| Vec::new()).unwrap();
+        }
+        store.retain(|id| id.0 == 1).unwrap();
         assert_eq!(check_modes(&top), 4);
     }
 }

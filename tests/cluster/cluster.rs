@@ -20,8 +20,12 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn boot(mpi: Mpi) -> Self {
+        Self::with_program(mpi, "test-programs/mpi/wildcards_keep_the_order.c")
+    }
+
+    pub fn with_program(mpi: Mpi, program: &str) -> Self {
         assert!(nix::unistd::geteuid().is_root(), "the cluster needs root: run `scripts/test --test cluster`");
-        let sandbox = mpi.sandbox("test-programs/mpi/wildcards_keep_the_order.c");
+        let sandbox = mpi.sandbox(program);
         let mut cluster = Self { sandbox, _turn: MACHINE.lock().unwrap_or_else(PoisonError::into_inner) };
         fs::set_permissions(cluster.sandbox.path(".."), Permissions::from_mode(0o755)).unwrap();
         assert!(cluster.script("up").status().unwrap().success(), "the cluster does not boot");
@@ -41,6 +45,34 @@ impl Cluster {
     #[track_caller]
     pub fn lose_work(&self, job: &mut Job) {
         crate::harness::lose_work(job, RANKS);
+        self.kill(job);
+    }
+
+    /// The line that runs a command on the first of these nodes, in an allocation of them, as a batch script would.
+    pub fn batch(nodes: &str, command: &str) -> String {
+        format!("ON={} salloc --nodelist {nodes} --ntasks {RANKS} {command}", nodes.split(',').next().unwrap())
+    }
+
+    /// Kills the ranks, as a failure would.
+    pub fn kill_ranks(&self) {
+        let steps = self.sandbox.succeed("squeue --steps --noheader --format %i").stdout;
+        self.sandbox.succeed(&format!("scancel --signal KILL {}", steps.trim()));
+    }
+
+    pub fn wipe_disk(&self, node: &str) {
+        let disk = self.sandbox.path(&format!("../slurm/nodes/{node}/scratch"));
+        fs::read_dir(disk).unwrap().for_each(|entry| fs::remove_dir_all(entry.unwrap().path()).unwrap());
+    }
+
+    /// Powers a node off for good.
+    pub fn lose_node(&self, node: &str) {
+        assert!(self.script("kill-node").arg(node).status().unwrap().success());
+        self.wipe_disk(node);
+    }
+
+    #[track_caller]
+    pub fn kill(&self, job: &mut Job) {
+        job.crash();
         // Steps go first, since cancelling a whole job gives it SIGTERM and time to react.
         for listing in ["squeue --steps --noheader --format %i", "squeue --noheader --format %i"] {
             for id in self.sandbox.succeed(listing).stdout.split_whitespace() {

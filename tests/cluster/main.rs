@@ -6,4 +6,5 @@
 mod harness;
 
 mod cluster;
+mod losses;
 mod moves;

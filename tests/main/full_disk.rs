@@ -1,35 +1,14 @@
 //! The journal gives way before the job runs out of space, and a restart never builds on what it has given up.
 
-use crate::harness::{Job, Process, REFUSED, Sandbox, wait_for};
+use crate::harness::{Job, REFUSED, Sandbox, SmallDisk, wait_for};
 
 const GIVEN_UP: &str = "only a new checkpoint can be restarted";
 
-/// A file system of 64 MiB at `disk`, in namespaces that last as long as this does.
-struct SmallDisk<'a> {
-    sandbox: &'a Sandbox,
-    holder: Process,
-}
-
 impl<'a> SmallDisk<'a> {
-    fn new(sandbox: &'a Sandbox) -> Self {
-        let mount =
-            "mkdir disk && mount -t tmpfs -o size=64m,nr_inodes=200,mode=700 tmpfs disk && echo ready && exec cat";
-        let mut holder = sandbox.start(&format!("unshare --map-current-user --keep-caps --mount sh -c '{mount}'"));
-        holder.until("the disk is mounted", |holder| holder.stdout().contains("ready"));
-        Self { sandbox, holder }
-    }
-
-    fn within(&self, line: &str) -> String {
-        format!("nsenter --target {} --user --mount --wd --preserve-credentials {line}", self.holder.pid())
-    }
-
-    fn run(&self, line: &str) -> String {
-        self.sandbox.succeed(&self.within(line)).stdout
-    }
-
-    /// `sizes` are the arguments of `tests/jobs/replace.c`. The job has checkpoint 1.
+    /// `sizes` are the arguments of `tests/jobs/replace.c`. The job has checkpoint 1. It starts on the disk, so that
+    /// the journal has nowhere else to go.
     fn protect(&self, sizes: &str) -> Job<'a> {
-        let line = format!("env CKPT_INTERVAL=never ckpt-run --dir disk/ck --keep 3 -- ./job {sizes} > out");
+        let line = format!("env -C disk ckpt-run --interval never --dir ck --keep 3 -- env -C .. ./job {sizes} > out");
         let job = Job::start(self.sandbox, &self.within(&line));
         self.run("ckpt checkpoint disk/ck");
         job

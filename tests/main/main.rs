@@ -8,6 +8,7 @@ mod events;
 mod files;
 mod full_disk;
 mod ipc;
+mod levels;
 mod listing;
 mod locked_down;
 mod memory;

@@ -4,7 +4,7 @@ use super::save::read_window;
 use super::{Content, ContentId, Extent, Kind, Meter, Window, parallel};
 use crate::types::{HUGE_PAGE, Span};
 use anyhow::{Context, Result};
-use ckpt_storage::{CHUNK_BYTES, ChunkId, Reader};
+use ckpt_storage::{CHUNK_BYTES, Reader};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
@@ -72,8 +72,8 @@ impl<'a> Loader<'a> {
                 for window in batch {
                     read_window(file, *window, length, &mut buffer[..window.bytes()])?;
                     let window = window.without_zeros(buffer);
-                    let extent =
-                        (window.pages != 0).then(|| Extent { window, chunk: ChunkId::of(&buffer[..window.bytes()]) });
+                    let extent = (window.pages != 0)
+                        .then(|| Extent { window, chunk: self.reader.id_of(&buffer[..window.bytes()]) });
                     _ = found.lock().map(|mut found| found.extend(extent));
                 }
                 Ok(())

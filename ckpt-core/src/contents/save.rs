@@ -208,7 +208,7 @@ impl<'a> Saver<'a> {
         piece.chunk = match &bytes[..piece.window.bytes()] {
             [] => None,
             bytes if self.contents[source.content.0].kind == Kind::Stored => Some(lane.put(bytes)?),
-            bytes => Some(ChunkId::of(bytes)),
+            bytes => Some(self.writer.id_of(bytes)),
         };
         Ok(())
     }

@@ -5,7 +5,9 @@
 //! Each rank of a job has such a directory of its own for the segment, and their entries are undone in the order of time.
 
 mod appends;
+mod copies;
 mod record;
+mod segment;
 mod undo;
 
 pub use record::Recorder;
@@ -14,6 +16,7 @@ pub use undo::History;
 use crate::files::Stamp;
 use crate::types::{BytePath, Bytes};
 use anyhow::{Context, Result, bail};
+use ckpt_storage::{Access, Key};
 use minicbor::{Decode, Encode};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -26,6 +29,21 @@ const SPARE: &str = "spare";
 /// Holds a journal for each node, of what ranks have done on its own disks.
 const NODES: &str = "nodes";
 const CHECK_BYTES: usize = 8;
+const SEALED_AS: &[u8] = b"journal entry";
+
+/// Where a journal is.
+#[derive(Clone)]
+pub struct Journal {
+    /// The checkpoint directory, which is never made from here.
+    base: PathBuf,
+    dir: PathBuf,
+    /// Takes what `dir` cannot, while that is full, hung or gone. It lies among the job's files, so a restart that finds
+    /// those finds it too, whatever has become of the node.
+    spill: PathBuf,
+    access: Access,
+    /// Whether the job can be checkpointed while `dir` hangs, so that it is worth a thread to notice that.
+    pub may_hang: bool,
+}
 
 #[derive(Clone, Debug, Encode, Decode)]
 struct Entry {
@@ -109,24 +127,25 @@ fn check(bytes: &[u8]) -> [u8; CHECK_BYTES] {
 
 impl Entry {
     /// Its length twice, the second time inverted, then the entry and a check.
-    fn framed(&self) -> Result<Vec<u8>> {
+    fn framed(&self, key: Option<&Key>) -> Result<Vec<u8>> {
         let body = minicbor::to_vec(self)?;
+        let body = key.map(|key| key.seal(SEALED_AS, &body)).unwrap_or(body);
         let length = body.len() as u32;
         Ok([&length.to_le_bytes()[..], &(!length).to_le_bytes(), &body, &check(&body)].concat())
     }
 
-    fn check_copy(&self, segment: &Path) -> Result<()> {
+    fn check_copy(&self, segment: &Path, key: Option<&Key>) -> Result<()> {
         let Was::File { copy, digest: known, .. } = &self.was else { return Ok(()) };
         let copy = segment.join(copy.to_string());
         let is_whole = copy.symlink_metadata().is_ok_and(|copy| copy.is_file())
-            && known.as_ref().is_none_or(|known| digest(&copy, u64::MAX).is_ok_and(|found| found == *known));
+            && known.as_ref().is_none_or(|known| copies::digest(&copy, key).is_ok_and(|found| found == *known));
         anyhow::ensure!(is_whole, "{} is damaged, so {} cannot be put back", copy.display(), self.path.display());
         Ok(())
     }
 
     /// The entries of a segment's log, each with its offset. A last entry that a crash has cut short announced nothing that
     /// happened; anything else that is wrong is damage.
-    fn read_all(segment: &Path) -> Result<Vec<(u64, Self)>> {
+    fn read_all(segment: &Path, key: Option<&Key>) -> Result<Vec<(u64, Self)>> {
         if segment.extension().is_some_and(|extension| extension == BROKEN) {
             bail!("the job changed its files when ckpt could not record how, so they cannot be put back");
         }
@@ -144,6 +163,13 @@ impl Entry {
             match parts {
                 None if inverse == !length => break,
                 Some((body, (sum, after))) if inverse == !length && *sum == check(body) => {
+                    let mut body = body.to_vec();
+                    let body = match key {
+                        Some(key) => key
+                            .open(SEALED_AS, &mut body)
+                            .with_context(|| format!("{} is not authentic", log.display()))?,
+                        None => &body,
+                    };
                     entries.push(((bytes.len() - rest.len()) as u64, minicbor::decode(body)?));
                     rest = after;
                 }
@@ -154,52 +180,74 @@ impl Entry {
     }
 }
 
-/// The segments under `dir` and the marks of broken ones, oldest first.
-fn segments(dir: &Path) -> Vec<(u64, PathBuf)> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut found: Vec<_> = entries
-        .filter_map(|entry| Some((entry.file_name().to_str()?.split('.').next()?.parse().ok()?, entry.path())))
-        .collect();
-    found.sort();
-    found
-}
-
-pub fn of_node(dir: &Path, node: &str) -> PathBuf {
-    dir.join(NODES).join(node)
-}
-
-/// The journal's own segments, and those of every node.
-fn all_segments(dir: &Path) -> Vec<(u64, PathBuf)> {
-    let nodes = fs::read_dir(dir.join(NODES)).into_iter().flatten().flatten().map(|node| node.path());
-    nodes.chain([dir.to_owned()]).flat_map(|dir| segments(&dir)).collect()
-}
-
-/// The highest segment number in use.
-pub fn newest_segment(dir: &Path) -> u64 {
-    all_segments(dir).into_iter().map(|(number, _)| number).max().unwrap_or(0)
-}
-
-/// Removes the segments that only checkpoints older than `segment` need.
-pub fn forget_before(dir: &Path, segment: u64) -> Result<()> {
-    for (_, path) in all_segments(dir).into_iter().filter(|(number, _)| *number < segment) {
-        let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
-        removed.with_context(|| format!("cannot remove {}", path.display()))?;
+impl Journal {
+    pub fn new(checkpoints: &Path, spill: PathBuf, access: &Access) -> Self {
+        Self {
+            base: checkpoints.into(),
+            dir: checkpoints.join("journal"),
+            spill,
+            access: access.clone(),
+            may_hang: false,
+        }
     }
-    if segment == u64::MAX {
-        _ = fs::remove_file(dir.join(SPARE));
-    }
-    Ok(())
-}
 
-/// Checks the logs and copies, and gives each segment that is damaged.
-pub fn verify(dir: &Path) -> Vec<(u64, anyhow::Error)> {
-    all_segments(dir)
-        .into_iter()
-        .filter_map(|(number, path)| {
-            let check = |(_, entry): &(u64, Entry)| entry.check_copy(&path);
-            Some((number, Entry::read_all(&path).and_then(|entries| entries.iter().try_for_each(check)).err()?))
-        })
-        .collect()
+    pub fn of_node(&self, node: impl AsRef<Path>) -> Self {
+        let [dir, spill] = [&self.dir, &self.spill].map(|top| top.join(NODES).join(&node));
+        Self { dir, spill, ..self.clone() }
+    }
+
+    fn key(&self) -> Option<&Key> {
+        self.access.key.as_ref()
+    }
+
+    /// Its segments and the marks of broken ones, oldest first.
+    fn segments(&self) -> Vec<(u64, PathBuf)> {
+        let entries = [&self.dir, &self.spill].into_iter().flat_map(fs::read_dir).flatten().flatten();
+        let mut found: Vec<_> = entries
+            .filter_map(|entry| Some((entry.file_name().to_str()?.split('.').next()?.parse().ok()?, entry.path())))
+            .collect();
+        found.sort();
+        found
+    }
+
+    /// Those of every node too.
+    fn all_segments(&self) -> Vec<(u64, PathBuf)> {
+        let nodes =
+            [&self.dir, &self.spill].into_iter().flat_map(|top| fs::read_dir(top.join(NODES))).flatten().flatten();
+        let nodes: std::collections::BTreeSet<_> = nodes.map(|node| node.file_name()).collect();
+        nodes.into_iter().flat_map(|node| self.of_node(node).segments()).chain(self.segments()).collect()
+    }
+
+    /// The highest segment number in use.
+    pub fn newest_segment(&self) -> u64 {
+        self.all_segments().into_iter().map(|(number, _)| number).max().unwrap_or(0)
+    }
+
+    /// Removes the segments that only checkpoints older than `segment` need.
+    pub fn forget_before(&self, segment: u64) -> Result<()> {
+        for (_, path) in self.all_segments().into_iter().filter(|(number, _)| *number < segment) {
+            let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+            removed.with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        if segment == u64::MAX {
+            _ = fs::remove_file(self.dir.join(SPARE));
+        }
+        let nodes = fs::read_dir(self.spill.join(NODES)).into_iter().flatten().flatten().map(|node| node.path());
+        nodes.chain([self.spill.join(NODES), self.spill.clone()]).for_each(|unused| _ = fs::remove_dir(unused));
+        Ok(())
+    }
+
+    /// Checks the logs and copies, and gives each segment that is damaged.
+    pub fn verify(&self) -> Vec<(u64, anyhow::Error)> {
+        let failure = |(number, path): (u64, PathBuf)| {
+            let check = |(_, entry): &(u64, Entry)| entry.check_copy(&path, self.key());
+            Some((
+                number,
+                Entry::read_all(&path, self.key()).and_then(|entries| entries.iter().try_for_each(check)).err()?,
+            ))
+        };
+        self.all_segments().into_iter().filter_map(failure).collect()
+    }
 }
 
 pub(crate) fn repeated(path: &Path, bytes: u64) -> String {

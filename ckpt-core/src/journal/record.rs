@@ -1,33 +1,29 @@
 //! Writes the journal, one announced change at a time. Only the first touch of a path in a segment costs anything.
 
 use super::appends::Appends;
-use super::{Appending, BROKEN, Entry, LOG, SPARE, Was, digest, segments};
-use crate::files::{REWRITABLE_LIMIT, Stamp, open_own, sync_parent};
+use super::segment::{Saved, Segment, create};
+use super::{Appending, BROKEN, Journal, LOG, SPARE, Was, copies, digest};
+use crate::capture::lock;
+use crate::files::{REWRITABLE_LIMIT, Stamp, sync_parent};
 use crate::types::Bytes;
 use anyhow::{Context, Result, ensure};
-use ckpt_storage::private;
-use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File, Metadata};
-use std::io::Write;
+use ckpt_storage::{Errand, private};
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, Metadata};
 use std::os::fd::BorrowedFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 /// Less than this neither fills a disk nor is worth sharing between segments.
 const LARGE: u64 = 1 << 20;
-
-/// How much of what a path held can be brought back.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Saved {
-    /// All of it, if the job only appends.
-    Length,
-    /// All of it if the job only appends, and anything else will be noticed.
-    Digest,
-    Whole,
-}
+/// How long a job that stands still waits for what can as well be done later.
+const GLANCE: Duration = Duration::from_millis(50);
 
 pub struct Recorder {
-    dir: PathBuf,
+    journal: Journal,
+    errand: Arc<Mutex<Errand>>,
     /// Tells a rank's part of each segment from the others'.
     writer: Option<String>,
     /// Nothing before the first checkpoint, when there is no state to go back to.
@@ -36,48 +32,42 @@ pub struct Recorder {
     /// Copies and digests of files that have not changed since they were made, as with inputs that are opened for writing.
     copies: HashMap<Stamp, PathBuf>,
     digests: HashMap<Stamp, Bytes>,
+    /// The files that the job has changed while they had several names.
+    aliased: HashSet<(u64, u64)>,
     has_copies: bool,
     /// The bytes that were free when that was last looked at.
     free: u64,
 }
 
-struct Segment {
-    dir: PathBuf,
-    log: Option<File>,
-    unsynced: bool,
-    broken: bool,
-    count: u64,
-    /// That of the latest entry.
-    time: i64,
-    saved: BTreeMap<PathBuf, Saved>,
-    /// Files with several names that have an entry under one of them, and whether that is a copy.
-    linked: HashMap<(u64, u64), bool>,
-}
-
 impl Recorder {
-    pub fn new(dir: PathBuf, writer: Option<String>) -> Self {
+    pub fn new(journal: Journal, writer: Option<String>) -> Self {
         Self {
-            has_copies: !segments(&dir).is_empty(),
-            dir,
+            has_copies: !journal.segments().is_empty(),
+            journal,
+            errand: Arc::default(),
             writer,
             segment: None,
             appends: Appends::default(),
             copies: HashMap::new(),
             digests: HashMap::new(),
+            aliased: HashSet::new(),
             free: 0,
         }
     }
 
     /// Records later changes in a new segment. The job must be standing still.
     pub fn begin(&mut self, number: u64) {
-        _ = private::create_dir(&self.dir).map(|()| create(&self.dir.join(SPARE)));
-        let (saved, linked) = Default::default();
-        let dir = self.dir.join(number.to_string()).with_added_extension(self.writer.as_deref().unwrap_or_default());
-        if self.segment.as_ref().is_some_and(|segment| segment.dir == dir) {
-            return;
+        let Journal { base, dir, .. } = self.journal.clone();
+        let make_spare =
+            move |_: &_| _ = base.exists().then(|| private::create_dir(&dir).map(|()| create(&dir.join(SPARE))));
+        match self.journal.may_hang {
+            true => _ = lock(&self.errand).run(&self.journal.base, GLANCE, make_spare),
+            false => make_spare(&ckpt_storage::Pulse::default()),
         }
-        self.segment =
-            Some(Segment { dir, log: None, unsynced: false, broken: false, count: 0, time: 0, saved, linked });
+        let name = PathBuf::from(number.to_string()).with_added_extension(self.writer.as_deref().unwrap_or_default());
+        if self.segment.as_ref().is_none_or(|segment| !segment.dir.ends_with(&name)) {
+            self.segment = Some(Segment::new(&self.journal, &name, &self.errand));
+        }
     }
 
     /// Whether there is a checkpoint to go back to.
@@ -87,7 +77,7 @@ impl Recorder {
 
     /// The job may be about to change files unannounced.
     pub fn lose_track(&mut self, cause: anyhow::Error) -> Result<()> {
-        self.recording(|_, _| Err(cause))
+        if self.segment.as_ref().is_some_and(|segment| !segment.broken) { Err(self.give_up(cause)) } else { Ok(()) }
     }
 
     /// A descriptor that is readable when [`catch_up`](Self::catch_up) has work.
@@ -136,9 +126,9 @@ impl Recorder {
         let change = writes.then(|| self.appends.opening(path, appends, updates)).flatten();
         self.recording(|recorder, segment| {
             let first = !segment.saved.contains_key(path);
-            match found {
+            match &found {
                 None => segment.absent(path)?,
-                Some(file) => unless_gone(path, recorder.preserve(segment, path, &file, appends, truncates))?,
+                Some(file) => unless_gone(path, recorder.preserve(segment, path, file, appends, truncates))?,
             }
             let state =
                 if first { recorder.appends.state(path).filter(|state| *state == Appending::Shared) } else { change };
@@ -195,10 +185,16 @@ impl Recorder {
         self.recording(|_, segment| segment.append(path, Was::Appended(state)))
     }
 
-    /// Makes what `record` writes durable. If that fails the job goes on, and the segment is marked as useless.
-    fn recording(&mut self, record: impl FnOnce(&mut Self, &mut Segment) -> Result<()>) -> Result<()> {
+    /// Makes what `record` writes durable, in the spill if need be. If that fails too the job goes on, and the segment is
+    /// marked as useless.
+    fn recording(&mut self, record: impl Fn(&mut Self, &mut Segment) -> Result<()>) -> Result<()> {
         let Some(mut segment) = self.segment.take_if(|segment| !segment.broken) else { return Ok(()) };
-        let recorded = record(self, &mut segment).and_then(|()| segment.sync());
+        let mut recorded = record(self, &mut segment).and_then(|()| segment.sync());
+        if let Some(mut spilled) = recorded.is_err().then(|| segment.spilled(&self.journal)).flatten()
+            && record(self, &mut spilled).and_then(|()| spilled.sync()).is_ok()
+        {
+            (segment, recorded) = (spilled, Ok(()));
+        }
         self.segment = Some(segment);
         recorded.map_err(|error| self.give_up(error))
     }
@@ -207,44 +203,23 @@ impl Recorder {
     fn give_up(&mut self, cause: anyhow::Error) -> anyhow::Error {
         if let Some(segment) = &mut self.segment {
             (segment.broken, segment.log) = (true, None);
-            let mark = segment.dir.with_added_extension(BROKEN);
-            if fs::rename(self.dir.join(SPARE), &mark).is_err() {
-                _ = private::create_dir(&self.dir).map(|()| create(&mark));
+            let (journal, dir) = (self.journal.clone(), segment.dir.clone());
+            let spilled = segment.spilled(&journal).map(|spilled| (journal.clone(), spilled.dir));
+            if segment.there(move || mark_broken(&journal, &dir)).is_err() {
+                _ = spilled.map(|(journal, dir)| mark_broken(&journal, &dir));
             }
-            mark.ancestors().take(2).for_each(sync_parent);
-            // Damage to a log is the next best mark.
-            if !mark.exists() {
-                _ = fs::write(segment.dir.join(LOG), [u8::MAX; 8]);
-            }
-            segments(&self.dir)
-                .into_iter()
-                .filter(|_| mark.exists())
-                .for_each(|(_, path)| _ = fs::remove_dir_all(path));
         }
         cause.context("cannot keep a way to undo the job's changes to files, so only a new checkpoint can be restarted")
-    }
-
-    /// The bytes that are free, and how many of them are to be left for the job. Some file systems do not tell.
-    fn room(&self) -> Option<(u64, u64)> {
-        let system = nix::sys::statvfs::statvfs(self.dir.parent()?).ok().filter(|system| system.blocks() > 0)?;
-        let [free, size] =
-            [system.blocks_available(), system.blocks()].map(|n| n.saturating_mul(system.fragment_size()));
-        Some((free, ckpt_storage::reserve(size)))
-    }
-
-    /// Fails unless `bytes` can be kept with as much again left for the job.
-    fn ensure_room(&self, bytes: u64) -> Result<()> {
-        ensure!(self.room().is_none_or(|(free, reserve)| free > 2 * bytes + reserve), "the disk is nearly full");
-        Ok(())
     }
 
     /// The files that the job has removed or replaced must not be what fills its disk. This is called at intervals, and
     /// a job that writes fast would use up the reserve within one, so it acts two intervals ahead.
     pub fn yield_space(&mut self) -> Result<()> {
-        let Some((free, _)) = self.has_copies.then(|| self.room()).flatten() else { return Ok(()) };
+        let Some((free, _)) = self.has_copies.then(|| room(&self.journal.base)).flatten() else { return Ok(()) };
         let used = std::mem::replace(&mut self.free, free).saturating_sub(free);
-        let Err(error) = self.ensure_room(used) else { return Ok(()) };
-        let files = segments(&self.dir).into_iter().filter_map(|(_, path)| fs::read_dir(path).ok()).flatten();
+        let Err(error) = ensure_room(&self.journal.base, used) else { return Ok(()) };
+        let own = self.journal.segments().into_iter().filter(|(_, path)| path.starts_with(&self.journal.dir));
+        let files = own.filter_map(|(_, path)| fs::read_dir(path).ok()).flatten();
         let held: u64 = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum();
         if held < LARGE { Ok(()) } else { Err(self.give_up(error)) }
     }
@@ -263,6 +238,7 @@ impl Recorder {
             () if stamp.size > REWRITABLE_LIMIT && !truncates => Saved::Digest,
             () => Saved::Whole,
         };
+        self.aliased.extend((file.nlink() > 1).then_some((stamp.device, stamp.inode)));
         // Taking a name back does not undo what is written through it to a file that has other names.
         let is_covered = match file.nlink() {
             1 => segment.saved.get(path).is_some_and(|saved| *saved >= needed),
@@ -310,20 +286,25 @@ impl Recorder {
     }
 
     fn keep(&mut self, segment: &mut Segment, path: &Path, file: &Metadata, removing: bool) -> Result<Was> {
-        if file.len() >= LARGE {
-            self.ensure_room(file.len())?;
+        if let (dir, bytes @ LARGE..) = (segment.dir.clone(), file.len()) {
+            segment.there(move || ensure_room(&dir, bytes))?;
         }
         self.has_copies = true;
         segment.open()?;
         segment.count += 1;
-        let (stamp, place) = (Stamp::of(file), segment.dir.join(segment.count.to_string()));
-        let linked = removing && fs::hard_link(path, &place).is_ok();
-        if !linked && self.copies.get(&stamp).is_none_or(|earlier| fs::hard_link(earlier, &place).is_err()) {
-            let mut copy = create(&place)?;
-            let copied = open_own(path, libc::O_RDONLY)
-                .and_then(|mut source| std::io::copy(&mut source, &mut copy))
-                .and_then(|_| copy.sync_all());
-            copied
+        let (stamp, place, key) = (Stamp::of(file), segment.dir.join(segment.count.to_string()), self.journal.key());
+        let link = |original: &Path| {
+            let (original, place) = (original.to_owned(), place.clone());
+            segment.there(move || Ok(fs::hard_link(original, place).is_ok()))
+        };
+        // The spill lies among the job's own files: on their file system, and as plain as they are.
+        let is_spilled = segment.dir.starts_with(&self.journal.spill);
+        let linked = removing && (key.is_none() || is_spilled) && link(path)?;
+        let needs_link = removing && file.nlink() > 1 && self.aliased.contains(&(stamp.device, stamp.inode));
+        ensure!(linked || is_spilled || !needs_link, "only a link to {} leads back to its other names", path.display());
+        if !linked && !self.copies.get(&stamp).map_or(Ok(false), |earlier| link(earlier))? {
+            let new = place.clone();
+            copies::write(path, &segment.there(move || Ok(create(&new)?))?, key)
                 .inspect_err(|_| _ = fs::remove_file(&place))
                 .with_context(|| format!("cannot copy {}", path.display()))?;
         }
@@ -332,7 +313,7 @@ impl Recorder {
             self.copies.insert(stamp, place.clone());
         }
         sync_parent(&place);
-        let digest = (!linked).then(|| digest(&place, u64::MAX)).transpose()?;
+        let digest = (!linked).then(|| copies::digest(&place, key)).transpose()?;
         Ok(Was::File { copy: segment.count, mode: file.mode(), stamp, digest })
     }
 }
@@ -342,59 +323,33 @@ fn unless_gone(path: &Path, kept: Result<()>) -> Result<()> {
     kept.or_else(|error| if path.symlink_metadata().is_err() { Ok(()) } else { Err(error) })
 }
 
-fn create(path: &Path) -> std::io::Result<File> {
-    File::options().write(true).create_new(true).mode(0o600).open(path)
+fn mark_broken(journal: &Journal, segment: &Path) -> Result<()> {
+    let mark = segment.with_added_extension(BROKEN);
+    if fs::rename(journal.dir.join(SPARE), &mark).is_err()
+        && (journal.base.exists() || mark.starts_with(&journal.spill))
+    {
+        _ = mark.parent().map(|dir| private::create_dir(dir).map(|()| create(&mark)));
+    }
+    mark.ancestors().take(2).for_each(sync_parent);
+    if !mark.exists() {
+        // Damage to a log is the next best mark.
+        return Ok(fs::write(segment.join(LOG), [u8::MAX; 8])?);
+    }
+    journal.segments().into_iter().for_each(|(_, path)| _ = fs::remove_dir_all(path));
+    _ = fs::remove_dir(&journal.spill);
+    Ok(())
 }
 
-impl Segment {
-    fn open(&mut self) -> Result<&mut File> {
-        let log = match self.log.take() {
-            Some(log) => log,
-            None => {
-                private::create_dir(&self.dir)?;
-                let path = self.dir.join(LOG);
-                let log = File::options().append(true).create_new(true).mode(0o600).open(&path)?;
-                path.ancestors().take(3).for_each(sync_parent);
-                log
-            }
-        };
-        Ok(self.log.insert(log))
-    }
+/// The bytes that are free at a place, and how many of them are to be left for the job. Some file systems do not tell.
+fn room(place: &Path) -> Option<(u64, u64)> {
+    let system =
+        place.ancestors().find_map(|dir| nix::sys::statvfs::statvfs(dir).ok()).filter(|system| system.blocks() > 0)?;
+    let [free, size] = [system.blocks_available(), system.blocks()].map(|n| n.saturating_mul(system.fragment_size()));
+    Some((free, ckpt_storage::reserve(size)))
+}
 
-    /// Whether what is at a path can go unrecorded. A file with other names must be put back under this one in place.
-    fn can_lose(&self, path: &Path, found: &Metadata) -> bool {
-        !found.is_dir()
-            && self.saved.get(path) == Some(&Saved::Whole)
-            && !self.linked.contains_key(&(found.dev(), found.ino()))
-    }
-
-    fn forget_below(&mut self, top: &Path) {
-        let below = self.saved.range(top.to_owned()..).map(|(path, _)| path).take_while(|path| path.starts_with(top));
-        below.cloned().collect::<Vec<_>>().iter().for_each(|path| _ = self.saved.remove(path));
-    }
-
-    fn absent(&mut self, path: &Path) -> Result<()> {
-        match self.saved.insert(path.to_owned(), Saved::Whole) {
-            Some(Saved::Whole) => Ok(()),
-            _ => self.append(path, Was::Absent),
-        }
-    }
-
-    fn append(&mut self, path: &Path, was: Was) -> Result<()> {
-        // Losing a fact about appending loses no bytes, and a log that is opened for each line makes many.
-        self.unsynced |= !matches!(was, Was::Appended(Appending::Open | Appending::Closed(_)));
-        // Another node's clock may be ahead of this one's, but its changes bear its time.
-        let changes = path.ancestors().take(2).filter_map(|path| path.symlink_metadata().ok());
-        let now = crate::sys::nanoseconds(libc::CLOCK_REALTIME) as i64;
-        self.time = changes.map(|found| Stamp::of(&found).changed).fold(self.time.max(now), i64::max) + 1;
-        let entry = Entry { path: path.into(), was, time: self.time }.framed()?;
-        Ok(self.open()?.write_all(&entry)?)
-    }
-
-    fn sync(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.unsynced) {
-            self.open()?.sync_data()?;
-        }
-        Ok(())
-    }
+/// Fails unless `bytes` can be kept with as much again left for the job.
+fn ensure_room(place: &Path, bytes: u64) -> Result<()> {
+    ensure!(room(place).is_none_or(|(free, reserve)| free > 2 * bytes + reserve), "the disk is nearly full");
+    Ok(())
 }

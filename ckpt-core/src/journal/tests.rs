@@ -1,7 +1,6 @@
 use super::*;
 use crate::files::Aside;
 use crate::types::PathMap;
-use ckpt_storage::Trust;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use std::collections::BTreeMap;
@@ -70,16 +69,26 @@ fn change(random: &mut StdRng, work: &Path, recorder: &mut Recorder) {
 fn any_sequence_of_changes_is_undone_back_to_any_checkpoint() {
     for seed in 0..700 {
         let (top, mut random) = (tempfile::tempdir_in("/dev/shm").unwrap(), StdRng::seed_from_u64(seed));
-        let (work, journal) = (top.path().join("work"), top.path().join("journal"));
+        let (work, base, away) = (top.path().join("work"), top.path().join("ck"), top.path().join("away"));
+        let access = Access { key: (seed % 3 == 0).then(|| Key::new(b"key")), ..Access::default() };
+        let journal = Journal::new(&base, top.path().join("spill"), &access);
+        fs::create_dir(&base).unwrap();
         fs::create_dir(&work).unwrap();
         let (mut recorder, mut states) = (Recorder::new(journal.clone(), None), Vec::new());
         for segment in 1..=4 {
-            (0..25).for_each(|_| change(&mut random, &work, &mut recorder));
+            for _ in 0..25 {
+                // The checkpoint directory comes and goes.
+                if seed % 4 == 0 && random.random_range(0..12) == 0 {
+                    fs::rename(&base, &away).or_else(|_| fs::rename(&away, &base)).unwrap();
+                }
+                change(&mut random, &work, &mut recorder);
+            }
             recorder.begin(segment);
             states.push(tree(&work));
         }
+        _ = fs::rename(&away, &base);
         let segment = random.random_range(1..=3);
-        let history = History::read(&journal, segment, |_| PathMap::default(), Trust::OwnerOnly, None).unwrap();
+        let history = History::read(&journal, segment, |_| PathMap::default(), None).unwrap();
         history.check().unwrap_or_else(|error| panic!("seed {seed}: {error:#}"));
         history
             .undo(&mut Aside::new(top.path().join("kept")), &mut Vec::new())
@@ -91,16 +100,16 @@ fn any_sequence_of_changes_is_undone_back_to_any_checkpoint() {
 #[test]
 fn a_torn_last_entry_is_dropped_and_any_other_fault_is_damage() {
     let segment = tempfile::tempdir().unwrap();
-    let entry = Entry { path: "/some/file".into(), was: Was::Absent }.framed().unwrap();
+    let entry = Entry { path: "/some/file".into(), was: Was::Absent, time: 1 }.framed(None).unwrap();
     let whole = entry.repeat(2);
     for length in 0..=whole.len() {
         fs::write(segment.path().join(LOG), &whole[..length]).unwrap();
-        assert_eq!(Entry::read_all(segment.path()).unwrap().len(), length / entry.len());
+        assert_eq!(Entry::read_all(segment.path(), None).unwrap().len(), length / entry.len());
     }
     for flipped in 0..whole.len() {
         let mut bytes = whole.clone();
         bytes[flipped] ^= 4;
         fs::write(segment.path().join(LOG), bytes).unwrap();
-        assert!(Entry::read_all(segment.path()).is_err(), "byte {flipped}");
+        assert!(Entry::read_all(segment.path(), None).is_err(), "byte {flipped}");
     }
 }

@@ -3,11 +3,11 @@
 //! Undoing an entry twice does no harm, except across a rename. So the log is cut back around each of those, and a
 //! rollback that is interrupted can be run again.
 
-use super::{Appending, Entry, LOG, Was, digest, repeated, segments};
+use super::{Appending, Entry, Journal, LOG, Was, copies, digest, repeated};
 use crate::files::{Aside, Stamp, Unsynced, cut, open_own, sync_parent};
 use crate::types::PathMap;
 use anyhow::{Context, Result, bail, ensure};
-use ckpt_storage::{Trust, private};
+use ckpt_storage::{Key, private};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use nix::sys::stat::{Mode, SFlag, mknod};
 use std::collections::{HashMap, HashSet};
@@ -29,13 +29,18 @@ struct Segment {
 }
 
 impl Segment {
-    fn read(number: u64, parts: &[(u64, PathBuf)], trust: Trust) -> Result<Self> {
+    fn read(number: u64, parts: &[(u64, PathBuf)], journal: &Journal) -> Result<Self> {
         let (parts, mut entries): (Vec<Rc<Path>>, _) =
             (parts.iter().map(|(_, part)| part.as_path().into()).collect(), Entries::new());
         for part in &parts {
             let log = part.join(LOG);
-            log.ancestors().take(3).filter(|path| path.exists()).try_for_each(|path| private::check(path, trust))?;
-            entries.extend(Entry::read_all(part)?.into_iter().map(|(offset, entry)| (part.clone(), offset, entry)));
+            log.ancestors()
+                .take(3)
+                .filter(|path| path.exists())
+                .try_for_each(|path| private::check(path, journal.access.trust))?;
+            entries.extend(
+                Entry::read_all(part, journal.key())?.into_iter().map(|(offset, entry)| (part.clone(), offset, entry)),
+            );
         }
         entries.sort_by_key(|(.., entry)| entry.time);
         Ok(Self { number, parts, entries })
@@ -67,23 +72,19 @@ pub struct History {
     /// The inodes that the job has renamed away from paths that it has not used since.
     vacated: HashMap<PathBuf, u64>,
     died: Option<SystemTime>,
+    key: Option<Key>,
 }
 
 impl History {
     /// Reads the segments from `first` on. `map` tells where the paths of a segment are now. A file that was modified
     /// after `died` was not modified by the job.
-    pub fn read(
-        dir: &Path,
-        first: u64,
-        map: impl Fn(u64) -> PathMap,
-        trust: Trust,
-        died: Option<SystemTime>,
-    ) -> Result<Self> {
-        let (mut history, mut appended) = (Self { died, ..Self::default() }, HashSet::new());
+    pub fn read(journal: &Journal, first: u64, map: impl Fn(u64) -> PathMap, died: Option<SystemTime>) -> Result<Self> {
+        let (mut history, mut appended) =
+            (Self { died, key: journal.key().cloned(), ..Self::default() }, HashSet::new());
         let mut writers: HashMap<PathBuf, Option<std::ffi::OsString>> = HashMap::new();
         let mut common = HashSet::new();
-        for parts in segments(dir).chunk_by(|one, next| one.0 == next.0).filter(|parts| parts[0].0 >= first) {
-            let (mut segment, map) = (Segment::read(parts[0].0, parts, trust)?, map(parts[0].0));
+        for parts in journal.segments().chunk_by(|one, next| one.0 == next.0).filter(|parts| parts[0].0 >= first) {
+            let (mut segment, map) = (Segment::read(parts[0].0, parts, journal)?, map(parts[0].0));
             for (part, _, Entry { path, was, .. }) in &mut segment.entries {
                 path.0 = map.apply(path);
                 let writer = part.extension().map(ToOwned::to_owned);
@@ -161,7 +162,7 @@ impl History {
             .collect();
         for segment in &self.segments {
             for (part, _, entry @ Entry { path, was, .. }) in &segment.entries {
-                entry.check_copy(part)?;
+                entry.check_copy(part, self.key.as_ref())?;
                 match was {
                     _ if self.shared.contains(&path.0) => {}
                     Was::Shorter { stamp, digest } if !self.is_reused(path) && !copied.contains(&stamp.inode) => {
@@ -214,7 +215,7 @@ impl History {
                             [Some(path), if let Was::Moved { to, .. } = &entry.was { Some(&to.0) } else { None }];
                         let _writable = parents.map(|path| Writable::parent_of(path?));
                         entry
-                            .undo(segment, aside, notes)
+                            .undo(segment, self.key.as_ref(), aside, notes)
                             .with_context(|| format!("cannot put back {}", path.display()))?;
                         // What is at the path now is not what others have been appending to.
                         if !matches!(entry.was, Was::Mode(_)) {
@@ -273,7 +274,7 @@ fn can_cut(path: &Path, earlier: Stamp, known: Option<&crate::types::Bytes>) -> 
 }
 
 impl Entry {
-    fn undo(&self, segment: &Path, aside: &mut Aside, notes: &mut Vec<String>) -> Result<()> {
+    fn undo(&self, segment: &Path, key: Option<&Key>, aside: &mut Aside, notes: &mut Vec<String>) -> Result<()> {
         let (path, found) = (&self.path.0, self.path.symlink_metadata().ok());
         let mut clear = || match &found {
             Some(found) if found.is_dir() => {
@@ -307,11 +308,11 @@ impl Entry {
                     if linked && fs::hard_link(&copy, path).is_ok() {
                         return Ok(());
                     }
-                } else if digest(path, u64::MAX)? != digest(&copy, u64::MAX)? {
+                } else if digest(path, u64::MAX)? != copies::digest(&copy, key)? {
                     aside.copy(path, 0)?;
                 }
                 let mut file = open_own(path, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC)?;
-                std::io::copy(&mut open_own(&copy, libc::O_RDONLY)?, &mut file)?;
+                copies::read(&copy, &mut file, key)?;
                 _ = file
                     .set_permissions(Permissions::from_mode(*mode))
                     .and_then(|()| file.set_modified(stamp.modified()));

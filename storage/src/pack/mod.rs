@@ -1,4 +1,4 @@
-//! A pack: stored chunks end to end, then their index, then the offset of that index.
+//! A pack: stored chunks, then their index, then the offset of that index.
 
 mod spool;
 mod write;
@@ -8,61 +8,86 @@ use std::path::{Path, PathBuf};
 
 use minicbor::{Decode, Encode};
 
-pub(crate) use self::write::PackWriter;
+pub(crate) use self::spool::{Outlet, Spool};
+pub(crate) use self::write::NewPack;
 use crate::codec::grown;
-use crate::error::Context;
 use crate::file::{self, Input};
 use crate::record::{self, Checksum, Kind};
-use crate::{CHUNK_BYTES, CheckpointId, ChunkId, Error, Result, Store, Trust};
+use crate::{CHUNK_BYTES, CheckpointId, ChunkId, Error, Key, Result, Store, Trust};
 
 const EXTENSION: &str = "pack";
 /// An empty file with this in place of a pack's extension says that damage has been found in the pack.
 const MARK_EXTENSION: &str = "damaged";
 
 /// What an index says of one chunk.
-#[derive(Clone, Copy, Encode, Decode)]
-pub(crate) struct Entry {
+#[derive(Clone, Copy, PartialEq, Encode, Decode)]
+pub struct Entry {
     #[n(0)]
-    pub id: ChunkId,
+    pub(crate) id: ChunkId,
     #[n(1)]
-    pub plain_len: u32,
+    pub(crate) plain_len: u32,
     #[n(2)]
-    pub stored_len: u32,
+    pub(crate) stored_len: u32,
+    /// Its seed comes from the id, so that the bytes of one chunk never pass for another's.
     #[cbor(n(3), with = "minicbor::bytes")]
     checksum: Checksum,
 }
 
 impl Entry {
-    pub fn new(id: ChunkId, plain_len: usize, stored: &[u8]) -> Self {
-        let checksum = record::checksum(id.seed(), stored);
+    pub(crate) fn new(id: ChunkId, plain_len: usize, stored: &[u8]) -> Self {
+        let checksum = record::checksum(id.words()[0], stored);
         Self { id, plain_len: plain_len as u32, stored_len: stored.len() as u32, checksum }
+    }
+
+    #[allow(missing_docs)]
+    pub fn id(&self) -> ChunkId {
+        self.id
+    }
+
+    /// Whether these are the chunk's stored bytes.
+    pub fn matches(&self, stored: &[u8]) -> bool {
+        Self::new(self.id, self.plain_len as usize, stored) == *self
+    }
+
+    /// What an encrypted chunk is bound to.
+    pub(crate) fn context(&self) -> Vec<u8> {
+        [self.id.bytes(), &self.plain_len.to_le_bytes()].concat()
+    }
+
+    /// The parity of encrypted chunks is as long as they are.
+    fn is_possible(&self) -> bool {
+        let [plain, stored] = [self.plain_len, self.stored_len].map(|len| len as usize);
+        plain <= CHUNK_BYTES + Key::OVERHEAD && (1..=plain.min(CHUNK_BYTES) + Key::OVERHEAD).contains(&stored)
     }
 }
 
-/// The entries in the order of their chunks, which gives the offsets.
-#[derive(Default, Encode, Decode)]
+/// In the order of their offsets.
+#[derive(Encode, Decode)]
 #[cbor(map)]
 struct Index {
     #[n(0)]
-    entries: Vec<Entry>,
+    slots: Vec<Slot>,
 }
 
 /// A chunk's place in a pack.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Encode, Decode)]
 pub(crate) struct Slot {
-    pub entry: Entry,
+    #[n(0)]
     pub offset: u64,
+    #[n(1)]
+    pub entry: Entry,
 }
 
 impl Slot {
+    fn end(&self) -> u64 {
+        self.offset + u64::from(self.entry.stored_len)
+    }
+
     /// Reads the stored bytes into `buffer`, which grows as needed, and checks them.
-    pub fn read<'b>(&self, pack: &Input, buffer: &'b mut Vec<u8>) -> Result<&'b [u8]> {
+    pub fn read<'b>(&self, pack: &Input, buffer: &'b mut Vec<u8>) -> Result<&'b mut [u8]> {
         let stored = grown(buffer, self.entry.stored_len as usize, 0);
         pack.read_at(stored, self.offset)?;
-        if record::checksum(self.entry.id.seed(), stored) != self.entry.checksum {
-            return Err(self.damaged(pack, "does not match its checksum"));
-        }
-        Ok(stored)
+        if self.entry.matches(stored) { Ok(stored) } else { Err(self.damaged(pack, "does not match its checksum")) }
     }
 
     pub fn damaged(&self, pack: &Input, cause: &str) -> Error {
@@ -81,15 +106,14 @@ pub(crate) struct Pack {
 }
 
 impl Pack {
-    fn new_path(dir: &Path, generation: CheckpointId) -> Result<PathBuf> {
-        let unique = getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()));
-        Ok(dir.join(format!("{generation}-{:016x}.{EXTENSION}", unique.cannot("name a file in", dir)?)))
+    fn new_path(dir: &Path, generation: CheckpointId) -> PathBuf {
+        dir.join(format!("{generation}-{:016x}.{EXTENSION}", u64::from_le_bytes(crate::id::random())))
     }
 
     /// The packs of a store: those without a mark first, and among them the newest.
     pub fn list(store: &Store) -> Result<Vec<Self>> {
         let dir = store.packs();
-        let names = file::list(&dir, store.trust)?;
+        let names = file::list(&dir, store.access.trust)?;
         let parse = |name: &String| {
             let (stem, _) = name.rsplit_once('.').filter(|&(_, extension)| extension == EXTENSION)?;
             let generation = stem.split_once('-')?.0.parse().ok()?;
@@ -124,15 +148,15 @@ impl Pack {
         if start >= end {
             return Err(Error::damaged(&self.path, "it does not end with an index; it may be cut short"));
         }
-        let Index { entries } = record::read_last(&input, Kind::Index, start..end)?;
-        let mut slots = Vec::with_capacity(entries.len());
-        let mut offset = 0;
-        for entry in entries {
-            if entry.plain_len as usize > CHUNK_BYTES || !(1..=entry.plain_len).contains(&entry.stored_len) {
-                return Err(Error::damaged(&self.path, "its index gives a chunk an impossible length"));
+        let Index { slots } = record::read_last(&input, Kind::Index, start..end)?;
+        let mut offset = 0u64;
+        for slot in &slots {
+            if !slot.entry.is_possible()
+                || ![offset, offset.next_multiple_of(spool::BLOCK_BYTES as u64)].contains(&slot.offset)
+            {
+                return Err(Error::damaged(&self.path, "its index gives a chunk an impossible place"));
             }
-            slots.push(Slot { entry, offset });
-            offset += u64::from(entry.stored_len);
+            offset = slot.end();
         }
         if offset != start {
             return Err(Error::damaged(&self.path, "its index does not add up to its length"));

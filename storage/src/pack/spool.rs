@@ -1,186 +1,205 @@
-//! Appending to a file while the disk works in the background.
+//! Appending to a pack while the disk works in the background.
 //!
-//! All lanes fill the same segment. That keeps memory independent of their number, leaves no padding in the file, and
-//! stores chunks in the order in which they are read back.
+//! All lanes of a process fill the same segment. That keeps memory independent of their number, and stores chunks in the
+//! order in which they are read back. A full segment takes the next free place in the file, which other processes share.
 
+use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
 use std::mem;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::panic::resume_unwind;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::Duration;
 
 use memmap2::{Advice, MmapMut};
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
+use super::{Entry, Slot};
+use crate::claims::Claims;
 use crate::error::Context;
-use crate::file::Draft;
-use crate::{Error, Result};
+use crate::{Error, Invitation, Result, file};
 
-/// A multiple of every block size and of the size of a huge page.
-const SEGMENT_BYTES: usize = 4 << 20;
-/// Enough to keep the lanes busy through a stretch of incompressible data or a slow moment of the disk.
-const MAX_SEGMENTS: usize = 12;
-/// How often a background sync is asked for; a multiple of the segment.
-const SYNC_BYTES: u64 = 16 << 20;
+/// What direct writes are aligned to.
+pub(super) const BLOCK_BYTES: usize = 4096;
+/// The most is a multiple of the size of a huge page.
+const SEGMENT_BYTES: [usize; 2] = [512 << 10, 4 << 20];
+/// For all writers together: enough to keep the lanes busy through incompressible data or a slow moment of the disk.
+const BUFFER_BYTES: usize = 48 << 20;
+/// How often a background sync is asked for.
+const SYNC_BYTES: usize = 16 << 20;
 
-pub(super) struct Spool {
-    /// Starts with the first full segment, so that a small file costs no thread.
-    flusher: Option<Flusher>,
-    draft: Arc<Draft>,
+/// One process's way into a pack.
+pub(crate) struct Outlet {
+    pub claims: Arc<Claims>,
+    file: File,
+    /// Direct writes take next to no processor time, and charge no page cache to the job's memory limit.
+    direct: Option<File>,
+    place: PathBuf,
+    buffer_bytes: usize,
+    patience: Duration,
+}
+
+impl Outlet {
+    pub fn join(invitation: &Invitation, descriptors: Vec<OwnedFd>) -> Result<Self> {
+        let (place, mut descriptors) = (PathBuf::from(OsStr::from_bytes(&invitation.place)), descriptors.into_iter());
+        let mut next = || descriptors.next().ok_or(nix::Error::EMFILE);
+        let claims = Claims::map(next().cannot("open", &place)?).cannot("map the table for", &place)?.into();
+        let (file, direct) = (next().cannot("open", &place)?.into(), next().ok().map(File::from));
+        let buffer_bytes = BUFFER_BYTES / invitation.writers.max(1);
+        Ok(Self { claims, file, direct, place, buffer_bytes, patience: invitation.patience })
+    }
+
+    fn write(&self, Full { segment, len, offset }: &Full, is_last: bool) -> Result<()> {
+        file::check_room(&self.file, &self.place, *len as u64)?;
+        let direct = self.direct.as_ref().filter(|_| !is_last);
+        match direct.map(|direct| direct.write_all_at(&segment[..len.next_multiple_of(BLOCK_BYTES)], *offset)) {
+            // Some file systems accept `O_DIRECT` and then refuse the write.
+            Some(written) if !written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput) => {
+                written
+            }
+            _ => self.file.write_all_at(&segment[..*len], *offset),
+        }
+        .cannot("write in", &self.place)
+    }
+}
+
+struct Full {
     /// An anonymous mapping is aligned as `O_DIRECT` requires, and costs only the pages that are touched.
     segment: MmapMut,
-    filled: usize,
-    /// Where the segment belongs in the file.
+    len: usize,
     offset: u64,
 }
 
-impl Spool {
-    pub fn create(dir: &Path) -> Result<Self> {
-        let draft = Draft::create(dir)?;
-        Ok(Self { flusher: None, segment: allocate(&draft)?, draft: Arc::new(draft), filled: 0, offset: 0 })
-    }
-
-    pub fn len(&self) -> u64 {
-        self.offset + self.filled as u64
-    }
-
-    pub fn append(&mut self, mut bytes: &[u8]) -> Result<()> {
-        while !bytes.is_empty() {
-            if self.filled == SEGMENT_BYTES {
-                self.hand_over()?;
-            }
-            let (now, later) = bytes.split_at(bytes.len().min(SEGMENT_BYTES - self.filled));
-            self.segment[self.filled..][..now.len()].copy_from_slice(now);
-            self.filled += now.len();
-            bytes = later;
-        }
-        Ok(())
-    }
-
-    fn hand_over(&mut self) -> Result<()> {
-        let flusher = match &mut self.flusher {
-            Some(flusher) => flusher,
-            none => none.insert(Flusher::start(&self.draft)?),
-        };
-        let full = mem::replace(&mut self.segment, flusher.spare(&self.draft)?);
-        flusher.submit(full, self.offset);
-        self.offset += SEGMENT_BYTES as u64;
-        self.filled = 0;
-        Ok(())
-    }
-
-    /// Returns the file with all of its bytes written, but not synced.
-    pub fn finish(self) -> Result<Draft> {
-        if let Some(mut flusher) = self.flusher {
-            flusher.stop()?;
-            // The last segment has any length.
-            set_direct(&self.draft, false);
-        }
-        self.draft.write_sparingly(&self.segment[..self.filled], self.offset)?;
-        Ok(Arc::into_inner(self.draft).expect("the flusher has ended"))
-    }
+pub(crate) struct Spool {
+    outlet: Arc<Outlet>,
+    segment_bytes: usize,
+    /// The one that is being filled, how far, and the chunks in it.
+    current: Option<(MmapMut, usize, Vec<Entry>)>,
+    slots: Vec<Slot>,
+    allocated: usize,
+    flusher: Option<Flusher>,
 }
 
-fn allocate(draft: &Draft) -> Result<MmapMut> {
-    MmapMut::map_anon(SEGMENT_BYTES).cannot("allocate a buffer for", draft.path())
-}
-
-/// Does nothing where the file system has no direct writes.
-fn set_direct(draft: &Draft, direct: bool) {
-    let _ = fcntl(draft.file(), FcntlArg::F_SETFL(if direct { OFlag::O_DIRECT } else { OFlag::empty() }));
-}
-
-/// A segment and its offset in the file.
-type Full = (MmapMut, u64);
-
-/// The thread that writes full segments. It ends at its first error.
+/// The thread that writes. It gives back each segment, and ends with its first error, or with nothing if all is written.
 struct Flusher {
-    running: Option<(Sender<Full>, JoinHandle<Result<()>>)>,
-    outcome: Result<()>,
-    written: Receiver<MmapMut>,
-    segments: usize,
+    submit: Sender<(Full, bool)>,
+    written: Receiver<Result<Option<MmapMut>>>,
 }
 
-impl Flusher {
-    fn start(draft: &Arc<Draft>) -> Result<Self> {
-        let (submit, full) = mpsc::channel();
-        let (give_back, written) = mpsc::channel();
-        let shared = Arc::clone(draft);
-        let thread = thread::Builder::new().name("ckpt-flush".into()).spawn(move || flush(&shared, full, give_back));
-        let thread = thread.cannot("start a thread to write", draft.path())?;
-        Ok(Self { running: Some((submit, thread)), outcome: Ok(()), written, segments: 1 })
+impl Spool {
+    pub fn new(outlet: Outlet) -> Self {
+        let segment_bytes = (outlet.buffer_bytes / 4).next_power_of_two().clamp(SEGMENT_BYTES[0], SEGMENT_BYTES[1]);
+        Self { outlet: outlet.into(), segment_bytes, current: None, slots: Vec::new(), allocated: 0, flusher: None }
+    }
+
+    /// After an error, the spool is only good for dropping.
+    pub fn append(&mut self, entry: Entry, stored: &[u8]) -> Result<()> {
+        if self.current.as_ref().is_some_and(|(_, len, _)| len + stored.len() > self.segment_bytes) {
+            self.hand_over(false)?;
+        }
+        let current = self.current.take().map_or_else(|| Ok((self.spare()?, 0, Vec::new())), Ok)?;
+        let (segment, len, entries) = self.current.insert(current);
+        segment[*len..][..stored.len()].copy_from_slice(stored);
+        *len += stored.len();
+        entries.push(entry);
+        Ok(())
+    }
+
+    fn hand_over(&mut self, is_last: bool) -> Result<()> {
+        let Some((mut segment, len, entries)) = self.current.take() else { return Ok(()) };
+        let padded = len.next_multiple_of(BLOCK_BYTES);
+        segment[len..padded].fill(0);
+        let offset = self.outlet.claims.reserve(padded as u64);
+        self.slots.extend(entries.into_iter().scan(offset, |next, entry| {
+            Some(Slot { entry, offset: mem::replace(next, *next + u64::from(entry.stored_len)) })
+        }));
+        let flusher = self.flusher.take().map_or_else(|| Flusher::start(self.outlet.clone()), Ok)?;
+        // If the thread has failed, it has said why.
+        let _ = self.flusher.insert(flusher).submit.send((Full { segment, len, offset }, is_last));
+        Ok(())
+    }
+
+    /// The flusher's next word, or `None` if it has none within `patience`.
+    fn hear(&self, patience: Duration) -> Option<Result<Option<MmapMut>>> {
+        match self.flusher.as_ref()?.written.recv_timeout(patience) {
+            Err(RecvTimeoutError::Timeout) => None,
+            word => Some(word.map_err(io::Error::other).cannot("write in", &self.outlet.place).flatten()),
+        }
+    }
+
+    fn await_word(&self) -> Result<Option<MmapMut>> {
+        let Outlet { place, patience, .. } = &*self.outlet;
+        self.hear(*patience).unwrap_or_else(|| Err(Error::Stalled { path: place.clone(), seconds: patience.as_secs() }))
     }
 
     /// An empty segment; waits for the disk if all are in use.
-    fn spare(&mut self, draft: &Draft) -> Result<MmapMut> {
-        let written = match self.written.try_recv() {
-            Err(mpsc::TryRecvError::Empty) if self.segments < MAX_SEGMENTS => {
-                self.segments += 1;
-                let segment = allocate(draft)?;
-                // Huge pages are quicker to fault in and to pin, and make larger requests to the disk.
-                let _ = segment.advise(Advice::HugePage);
-                return Ok(segment);
-            }
-            Err(_) => self.written.recv().ok(),
-            Ok(segment) => Some(segment),
-        };
-        written.ok_or_else(|| self.stop().expect_err("only an error ends the thread early"))
+    fn spare(&mut self) -> Result<MmapMut> {
+        let may_allocate = self.allocated < (self.outlet.buffer_bytes / self.segment_bytes).max(2);
+        let written = if may_allocate { self.hear(Duration::ZERO).unwrap_or(Ok(None)) } else { self.await_word() };
+        if let Some(segment) = written? {
+            return Ok(segment);
+        }
+        let segment = MmapMut::map_anon(self.segment_bytes).cannot("allocate a buffer for", &self.outlet.place)?;
+        if self.allocated > 0 {
+            // Huge pages are quicker to fault in and to pin, and make larger requests to the disk.
+            let _ = segment.advise(Advice::HugePage);
+        }
+        self.allocated += 1;
+        Ok(segment)
     }
 
-    /// If the thread has failed, the next call of `spare` or `stop` tells.
-    fn submit(&self, segment: MmapMut, offset: u64) {
-        if let Some((submit, _)) = &self.running {
-            let _ = submit.send((segment, offset));
-        }
-    }
-
-    fn stop(&mut self) -> Result<()> {
-        if let Some((submit, thread)) = self.running.take() {
-            drop(submit);
-            self.outcome = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
-        }
-        self.outcome.clone()
+    /// Returns where the chunks are, when all are written, though not synced.
+    pub fn finish(mut self) -> Result<Vec<Slot>> {
+        self.hand_over(true)?;
+        while self.flusher.is_some() && self.await_word()?.is_some() {}
+        Ok(self.slots)
     }
 }
 
-impl Drop for Flusher {
-    fn drop(&mut self) {
-        let _ = self.stop();
+impl Flusher {
+    /// Nothing waits for the thread to end, since the disk may hang.
+    fn start(outlet: Arc<Outlet>) -> Result<Self> {
+        let ((submit, full), (give_back, written), place) = (mpsc::channel(), mpsc::channel(), outlet.place.clone());
+        let body = move || {
+            let outcome = flush(&outlet, full, &give_back);
+            drop(outlet);
+            let _ = give_back.send(outcome.map(|()| None));
+        };
+        thread::Builder::new().name("ckpt-flush".into()).spawn(body).cannot("start a thread to write in", &place)?;
+        Ok(Self { submit, written })
     }
 }
 
 /// A disk's write cache takes data much faster than it makes it durable. Syncing along the way, on a thread that no
 /// write waits for, leaves little for the final sync.
-fn flush(draft: &Draft, full: Receiver<Full>, give_back: Sender<MmapMut>) -> Result<()> {
+fn flush(outlet: &Outlet, full: Receiver<(Full, bool)>, give_back: &Sender<Result<Option<MmapMut>>>) -> Result<()> {
     thread::scope(|scope| {
-        let (request_sync, requests) = mpsc::sync_channel(1);
-        // The kernel reports a failed write-back only once, so this thread's error has to fail the file.
-        let sync = move || requests.iter().try_for_each(|()| draft.sync());
-        let syncer = thread::Builder::new().name("ckpt-sync".into()).spawn_scoped(scope, sync);
-        let syncer = syncer.cannot("start a thread to sync", draft.path())?;
-        // Direct writes take next to no processor time, and charge no page cache to the job's memory limit.
-        set_direct(draft, true);
-        for (segment, offset) in full {
-            write_segment(draft, &segment, offset)?;
-            let _ = give_back.send(segment);
-            if (offset + SEGMENT_BYTES as u64).is_multiple_of(SYNC_BYTES) {
-                let _ = request_sync.try_send(());
+        let (mut syncer, mut unsynced) = (None, 0);
+        for (full, is_last) in full {
+            outlet.write(&full, is_last)?;
+            unsynced += full.len;
+            if is_last || give_back.send(Ok(Some(full.segment))).is_err() {
+                break;
+            }
+            if unsynced >= SYNC_BYTES && syncer.is_none() {
+                let (request, requests) = mpsc::sync_channel(1);
+                // The kernel reports a failed write-back only once, so this thread's error has to fail the file.
+                let sync =
+                    move || requests.iter().try_for_each(|()| outlet.file.sync_all().cannot("sync in", &outlet.place));
+                let thread = thread::Builder::new().name("ckpt-sync".into()).spawn_scoped(scope, sync);
+                syncer = Some((request, thread.cannot("start a thread to sync in", &outlet.place)?));
+            }
+            if let Some((request, _)) = syncer.as_ref().filter(|_| unsynced >= SYNC_BYTES) {
+                (_, unsynced) = (request.try_send(()), 0);
             }
         }
-        drop(request_sync);
-        syncer.join().unwrap_or_else(|panic| resume_unwind(panic))
+        let Some((request, thread)) = syncer else { return Ok(()) };
+        drop(request);
+        thread.join().unwrap_or_else(|panic| resume_unwind(panic))
     })
-}
-
-fn write_segment(draft: &Draft, segment: &[u8], offset: u64) -> Result<()> {
-    match draft.write_sparingly(segment, offset) {
-        // Some file systems accept `O_DIRECT` and then refuse the write.
-        Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::InvalidInput => {
-            set_direct(draft, false);
-            draft.write_sparingly(segment, offset)
-        }
-        other => other,
-    }
 }

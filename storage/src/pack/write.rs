@@ -1,17 +1,24 @@
-//! Writing a new pack.
+//! A new pack, which any number of spools fill.
 
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use super::spool::Spool;
-use super::{Entry, Index, Pack};
+use super::{Index, Pack, Slot};
+use crate::claims::Claims;
+use crate::error::Context;
+use crate::file::{self, Draft};
 use crate::record::{self, Kind};
-use crate::{CheckpointId, Result, Store};
+use crate::turn::Turn;
+use crate::{CheckpointId, Result};
 
-/// Creates no file until it is given a chunk, and leaves none unless it is finished.
-pub(crate) struct PackWriter {
+/// Leaves no file unless it is finished.
+pub(crate) struct NewPack {
     dir: PathBuf,
-    spool: Option<Spool>,
-    index: Index,
+    draft: Draft,
+    pub claims: Arc<Claims>,
 }
 
 /// A pack whose bytes are durable. Its name is durable once its directory is synced.
@@ -20,37 +27,38 @@ pub(crate) struct Finished {
     pub len: u64,
 }
 
-impl PackWriter {
-    pub fn new(store: &Store) -> Self {
-        Self { dir: store.packs(), spool: None, index: Index::default() }
+impl NewPack {
+    /// The writers are to tell each other of so many `chunks`.
+    pub fn create(turn: &Turn, chunks: u64) -> Result<Self> {
+        let dir = turn.store.packs();
+        let claims = Claims::with_room_for(chunks).cannot("allocate a table for", &dir)?;
+        Ok(Self { draft: turn.draft()?, claims: claims.into(), dir })
     }
 
-    /// After an error, the pack is only good for dropping.
-    pub fn append(&mut self, entry: Entry, stored: &[u8]) -> Result<()> {
-        let spool = match &mut self.spool {
-            Some(spool) => spool,
-            empty => empty.insert(Spool::create(&self.dir)?),
-        };
-        spool.append(stored)?;
-        self.index.entries.push(entry);
-        Ok(())
+    /// The claims, the file, and where the file system allows it the file again, for direct writes.
+    pub fn descriptors(&self) -> Result<Vec<OwnedFd>> {
+        let direct = File::options().write(true).custom_flags(nix::libc::O_DIRECT).open(self.draft.path());
+        let files =
+            [self.claims.file.try_clone(), self.draft.file().try_clone()].into_iter().chain(direct.ok().map(Ok));
+        files.map(|file| file.map(OwnedFd::from).cannot("open", self.draft.path())).collect()
     }
 
-    pub fn chunks(&self) -> usize {
-        self.index.entries.len()
+    pub fn check_room(&self, bytes: u64) -> Result<()> {
+        file::check_room(self.draft.file(), &self.dir, bytes)
     }
 
-    /// `None` if there is no chunk.
-    pub fn finish(self, generation: CheckpointId) -> Result<Option<Finished>> {
-        let Some(mut spool) = self.spool else { return Ok(None) };
-        let path = Pack::new_path(&self.dir, generation)?;
-        let index_at = spool.len();
-        spool.append(&record::encode(Kind::Index, &self.index, &path)?)?;
-        spool.append(&index_at.to_le_bytes())?;
-        let len = spool.len();
-        let draft = spool.finish()?;
-        draft.sync()?;
-        draft.publish(&path)?;
-        Ok(Some(Finished { path, len }))
+    /// Adds the index. `None` if there is no chunk.
+    pub fn finish(&self, mut slots: Vec<Slot>, generation: CheckpointId) -> Result<Option<Finished>> {
+        slots.sort_unstable_by_key(|slot| slot.offset);
+        let Some(index_at) = slots.last().map(Slot::end) else { return Ok(None) };
+        let path = Pack::new_path(&self.dir, generation);
+        let tail = [record::encode(Kind::Index, Index { slots }, &path)?, index_at.to_le_bytes().into()].concat();
+        let len = index_at + tail.len() as u64;
+        self.check_room(tail.len() as u64)?;
+        self.draft.write_at(&tail, index_at)?;
+        // A direct write may have gone a little further.
+        self.draft.file().set_len(len).cannot("write", &path)?;
+        self.draft.sync()?;
+        self.draft.publish(&path).map(|()| Some(Finished { path, len }))
     }
 }

@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use ckpt_storage::{CheckpointId, ChunkId, Error};
+use ckpt_storage::{CheckpointId, Error};
 use twox_hash::XxHash3_128;
 
-use crate::fixture::{Fixture, flip_bit, full_chunks, len, noise, put_all, truncate};
+use crate::fixture::{Fixture, flip_bit, full_chunks, id_of, len, noise, put_all, truncate};
 
 /// Applies `harm` at every offset of every file of a small store, one at a time.
 fn at_every_offset(harm: impl Fn(&Path, u64)) {
@@ -42,7 +42,7 @@ fn a_manifest_under_another_number_is_damage() {
     let fixture = Fixture::new();
     let (first, second) = (fixture.save(&[]), fixture.save(&[]));
     fs::copy(fixture.manifest(first), fixture.manifest(second)).unwrap();
-    assert!(fixture.store.summary(second).unwrap_err().is_damage());
+    assert!(fixture.store.label(second).unwrap_err().is_damage());
     assert_eq!(fixture.store.ids().unwrap(), [first, second]);
     assert_eq!(fixture.damaged(), [second]);
 }
@@ -77,11 +77,11 @@ fn known_damage_is_stored_afresh_which_also_heals_older_checkpoints() {
         let fixture = Fixture::new();
         let first = fixture.save(&chunks);
         harm(&fixture, &fixture.files_ending("pack")[0]);
-        assert!(!fixture.store.writer().unwrap().reuse(ChunkId::of(&chunks[0])));
+        assert!(!fixture.begin().reuse(id_of(&chunks[0])));
         let second = fixture.save(&chunks);
         assert_eq!(fixture.damaged(), []);
         fixture.restore(first, &chunks).unwrap();
-        fixture.store.remove(&[first]).unwrap();
+        fixture.remove(&[first]).unwrap();
         fixture.restore(second, &chunks).unwrap();
         assert_eq!(fixture.files().len(), 2, "the bad pack and its mark are gone");
     }
@@ -91,7 +91,7 @@ fn known_damage_is_stored_afresh_which_also_heals_older_checkpoints() {
 fn damage_found_during_a_checkpoint_fails_it() {
     let fixture = Fixture::new();
     let first = fixture.save(&full_chunks(0..1));
-    let writer = fixture.store.writer().unwrap();
+    let writer = fixture.begin();
     put_all(&writer, &full_chunks(0..2));
     flip_bit(&fixture.files_ending("pack")[0], 10);
     assert_eq!(fixture.damaged(), [first]);
@@ -110,7 +110,7 @@ fn of_two_copies_the_intact_one_is_read_and_kept() {
         fixture.add_files_of(&twin);
         flip_bit(&fixture.files_ending("pack")[victim], 10);
         fixture.snapshot().restore(id, &chunks).unwrap();
-        fixture.store.remove(&[fixture.save(&[])]).unwrap();
+        fixture.remove(&[fixture.save(&[])]).unwrap();
         fixture.restore(id, &chunks).unwrap();
     }
 }
@@ -121,7 +121,7 @@ fn repacking_stops_at_damage_and_records_it() {
     let first = fixture.save(&full_chunks(0..8));
     fixture.save(&full_chunks(0..2));
     flip_bit(&fixture.files_ending("pack")[0], 10);
-    fixture.store.remove(&[first]).unwrap();
+    fixture.remove(&[first]).unwrap();
     let third = fixture.save(&full_chunks(0..2));
     fixture.restore(third, &full_chunks(0..2)).unwrap();
 }
@@ -156,6 +156,6 @@ fn a_pack_in_a_newer_format_is_neither_damage_nor_deleted() {
     let index_at = usize::from_le_bytes(*fs::read(&pack).unwrap().last_chunk().unwrap());
     from_the_future(&pack, index_at, 0, 2);
     assert!(matches!(fixture.restore(id, &[]), Err(Error::NewerFormat { .. })));
-    fixture.store.remove(&[id]).unwrap();
+    fixture.remove(&[id]).unwrap();
     assert!(pack.exists());
 }

@@ -3,8 +3,12 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
-use ckpt_storage::{CHUNK_BYTES, CheckpointId, ChunkId, Result, Store, Trust, Writer, private};
+use ckpt_storage::{
+    Access, Batch, CHUNK_BYTES, CheckpointId, ChunkId, Key, Label, Reader, Result, Sources, Store, Writer, private,
+};
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
@@ -46,16 +50,77 @@ pub fn len(path: &Path) -> u64 {
     fs::metadata(path).unwrap().len()
 }
 
+pub fn id_of(chunk: &[u8]) -> ChunkId {
+    Access::default().id_of(chunk)
+}
+
+pub fn sources(fixtures: &[&Fixture]) -> Sources {
+    fixtures.iter().map(|fixture| Arc::new(fixture.store.clone()) as _).collect()
+}
+
+/// Panics on wrong data; an error is a refusal.
+pub fn restore(sources: &Sources, label: &Label, access: &Access, chunks: &[Vec<u8>]) -> Result<()> {
+    let reader = Reader::open(sources, label, 0, access)?;
+    reader.prefetch();
+    let ids: Vec<ChunkId> = minicbor::decode(reader.body()).unwrap();
+    assert_eq!(ids.len(), chunks.len());
+    let mut lane = reader.lane();
+    for (id, chunk) in ids.into_iter().zip(chunks) {
+        let mut out = vec![0xa5; chunk.len()];
+        lane.get(id, &mut out)?;
+        assert!(out == *chunk, "wrong bytes for {id}");
+    }
+    Ok(())
+}
+
+/// A batch with its only writer.
+pub struct Begun {
+    pub writer: Writer,
+    batch: Batch,
+}
+
+impl Begun {
+    pub fn commit(self, body: &[u8], summary: impl FnOnce(u64) -> Vec<u8>) -> Result<CheckpointId> {
+        Ok(self.batch.commit(vec![self.writer.finish(0, body)?], summary)?.id)
+    }
+}
+
+impl std::ops::Deref for Begun {
+    type Target = Writer;
+
+    fn deref(&self) -> &Writer {
+        &self.writer
+    }
+}
+
 pub struct Fixture {
     pub dir: TempDir,
+    pub access: Access,
     pub store: Store,
 }
 
 impl Fixture {
     pub fn new() -> Self {
+        Self::with_key(None)
+    }
+
+    pub fn with_key(key: Option<Key>) -> Self {
         let dir = tempfile::Builder::new().permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700)).tempdir();
-        let dir = dir.unwrap();
-        Self { store: Store::open(dir.path(), Trust::OwnerOnly).unwrap(), dir }
+        let (dir, access) = (dir.unwrap(), Access { key, ..Access::default() });
+        Self { store: Store::at(dir.path(), "", &access), dir, access }
+    }
+
+    pub fn begin(&self) -> Begun {
+        let batch = self.store.begin(self.store.next_id().unwrap()).unwrap();
+        Begun { writer: batch.writer(Duration::MAX).unwrap(), batch }
+    }
+
+    pub fn reader(&self, id: CheckpointId) -> Result<Reader> {
+        Reader::open(&sources(&[self]), &self.store.label(id)?, 0, &self.access)
+    }
+
+    pub fn remove(&self, ids: &[CheckpointId]) -> Result<u64> {
+        self.store.retain(|id| !ids.contains(&id))
     }
 
     /// What a kill at this moment would leave, in another place.
@@ -66,6 +131,12 @@ impl Fixture {
     }
 
     pub fn add_files_of(&self, other: &Self) {
+        for entry in fs::read_dir(other.dir.path().join("manifests")).into_iter().flatten() {
+            let turn = Some(entry.unwrap().path()).filter(|path| path.is_dir());
+            turn.inspect(|turn| {
+                private::create_dir(&self.dir.path().join(turn.strip_prefix(other.dir.path()).unwrap())).unwrap()
+            });
+        }
         for file in other.files() {
             let target = self.dir.path().join(file.strip_prefix(other.dir.path()).unwrap());
             private::create_dir(target.parent().unwrap()).unwrap();
@@ -75,29 +146,18 @@ impl Fixture {
 
     /// Commits the chunks with their ids as the body.
     pub fn save(&self, chunks: &[Vec<u8>]) -> CheckpointId {
-        let writer = self.store.writer().unwrap();
+        let writer = self.begin();
         let body = minicbor::to_vec(put_all(&writer, chunks)).unwrap();
         writer.commit(&body, |added| added.to_le_bytes().into()).unwrap()
     }
 
     /// The bytes that a checkpoint from `save` was said to add.
     pub fn added(&self, id: CheckpointId) -> u64 {
-        u64::from_le_bytes(self.store.summary(id).unwrap().try_into().unwrap())
+        u64::from_le_bytes(self.store.label(id).unwrap().summary.to_vec().try_into().unwrap())
     }
 
-    /// Panics on wrong data; an error is the store's refusal.
     pub fn restore(&self, id: CheckpointId, chunks: &[Vec<u8>]) -> Result<()> {
-        let reader = self.store.reader(id)?;
-        reader.prefetch();
-        let ids: Vec<ChunkId> = minicbor::decode(reader.body()).unwrap();
-        assert_eq!(ids.len(), chunks.len());
-        let mut lane = reader.lane();
-        for (id, chunk) in ids.into_iter().zip(chunks) {
-            let mut out = vec![0xa5; chunk.len()];
-            lane.get(id, &mut out)?;
-            assert!(out == *chunk, "wrong bytes for {id}");
-        }
-        Ok(())
+        restore(&sources(&[self]), &self.store.label(id)?, &self.access, chunks)
     }
 
     pub fn damaged(&self) -> Vec<CheckpointId> {
@@ -106,8 +166,10 @@ impl Fixture {
     }
 
     pub fn files(&self) -> Vec<PathBuf> {
-        let dirs = ["manifests", "packs"].into_iter().flat_map(|name| fs::read_dir(self.dir.path().join(name)));
-        let mut files: Vec<_> = dirs.flatten().map(|entry| entry.unwrap().path()).collect();
+        let inside = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let paths = ["manifests", "packs"].into_iter().flat_map(|name| inside(self.dir.path().join(name)));
+        let mut files: Vec<_> =
+            paths.flat_map(|path| inside(path.clone()).chain([path])).filter(|path| path.is_file()).collect();
         files.sort();
         files
     }

@@ -3,6 +3,9 @@
 mod basics;
 mod damage;
 mod fixture;
+mod keys;
 mod model;
 mod privacy;
 mod removal;
+mod sharing;
+mod transfers;

@@ -55,11 +55,11 @@ proptest! {
                 }
                 Step::Abandon(seeds) => {
                     let files = fixture.files();
-                    put_all(&fixture.store.writer()?, &chunks(&seeds));
+                    put_all(&fixture.begin(), &chunks(&seeds));
                     prop_assert_eq!(fixture.files(), files);
                 }
                 Step::Kill(seeds) => {
-                    let writer = fixture.store.writer()?;
+                    let writer = fixture.begin();
                     put_all(&writer, &chunks(&seeds));
                     let mut left = None;
                     writer.commit(b"lost", |_| {
@@ -70,7 +70,7 @@ proptest! {
                 }
                 Step::Remove(bits) => {
                     let ids: Vec<_> = (0..20).filter(|bit| bits >> bit & 1 == 1).map(CheckpointId).collect();
-                    fixture.store.remove(&ids)?;
+                    fixture.remove(&ids)?;
                     model.retain(|id, _| !ids.contains(id));
                     let live: usize = model.values().flatten().collect::<HashSet<_>>().iter().map(|c| c.len()).sum();
                     prop_assert!(fixture.space() as usize <= live * 3 / 2 + (1 << 20) + 50_000);

@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use ckpt_storage::{Store, Trust, private};
+use ckpt_storage::{Access, Reader, Store, Trust, private};
 use nix::unistd::geteuid;
 
 use crate::fixture::{Fixture, flip_bit, len, noise};
@@ -14,7 +14,12 @@ fn what_others_may_write_is_refused_by_name_unless_trusted() {
     let fixture = Fixture::new();
     let id = fixture.save(&[noise(1, 100)]);
     let dir = fixture.dir.path();
-    let open = |trust| Store::open(dir, trust)?.ids().and(Store::open(dir, trust)?.reader(id)).map(drop);
+    let open = |trust| {
+        let access = Access { trust, key: None };
+        let store = Store::at(dir, "", &access);
+        private::check(dir, trust).and(store.ids())?;
+        Reader::open(&vec![std::sync::Arc::new(store.clone()) as _], &store.label(id)?, 0, &access).map(drop)
+    };
     for path in fixture.files().into_iter().chain([dir.into(), dir.join("packs"), dir.join("manifests")]) {
         let original = fs::metadata(&path).unwrap().permissions();
         for bit in [0o020, 0o002] {

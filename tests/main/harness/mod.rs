@@ -3,6 +3,7 @@
 //! Tests share one process and a machine that may be loaded. So a test ends only the processes that descend from its
 //! own, cleans up by dropping values, and waits for events, never for a time.
 
+mod disk;
 mod family;
 mod job;
 mod mpi;
@@ -15,6 +16,7 @@ mod terminal;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+pub use disk::SmallDisk;
 pub use job::Job;
 pub(crate) use mpi::on_each_mpi;
 pub use mpi::{Mpi, lose_work, places, protected, ranks_survive_crashes};

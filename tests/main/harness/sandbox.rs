@@ -52,10 +52,15 @@ impl Sandbox {
         name
     }
 
-    /// Starts one command, written as in a shell: quotes, redirections and leading `NAME=value` words work.
+    /// Starts one command, written as in a shell: quotes, redirections and leading `NAME=value` words work. A
+    /// leading `ON=NODE` is for the gateway.
     pub fn start(&self, line: &str) -> Process {
-        let mut command = Command::new("/bin/sh");
-        command.args(["-c", &format!("exec env {} {line}", self.gateway)]).current_dir(self.path("")).env_clear();
+        let (mut command, (node, rest)) =
+            (Command::new("/bin/sh"), line.split_once(' ').filter(|_| line.starts_with("ON=")).unwrap_or(("", line)));
+        command
+            .args(["-c", &format!("exec env {node} {} {rest}", self.gateway)])
+            .current_dir(self.path(""))
+            .env_clear();
         command.env("PATH", format!("{}:/usr/bin:/bin:/usr/local/bin", binaries().display())).env("LANG", "C.UTF-8");
         command.env("HOME", self.top.path().join("home")).env("TMPDIR", self.top.path().join("tmp"));
         Process::start(&mut command, line)

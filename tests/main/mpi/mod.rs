@@ -10,7 +10,7 @@ mod streams;
 
 use crate::harness::{Mpi, Sandbox, on_each_mpi, ranks_survive_crashes};
 
-const RING: &str = "tests/jobs/mpi/ring.c";
+pub const RING: &str = "tests/jobs/mpi/ring.c";
 
 fn continues(mpi: Mpi, name: &str, ranks: u32) {
     let sandbox = Sandbox::new();

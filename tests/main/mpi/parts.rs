@@ -3,8 +3,8 @@
 use super::RING;
 use crate::harness::{Job, Mpi, REFUSED, Sandbox, lose_work};
 
-fn manifests_of_rank_one(sandbox: &Sandbox) -> Vec<String> {
-    let found = sandbox.succeed("find ck/ranks -path '*/1/manifests/*.manifest' -printf '%f\\n' | sort");
+fn manifests(sandbox: &Sandbox) -> Vec<String> {
+    let found = sandbox.succeed("find ck/nodes -name '*.manifest' -printf '%f\\n' | sort");
     found.stdout.lines().map(str::to_owned).collect()
 }
 
@@ -16,19 +16,19 @@ fn falls_back_after(damage: &str) {
     lose_work(&mut job, 2);
     sandbox.succeed("ckpt verify ck");
     sandbox.succeed(damage);
-    sandbox.run("ckpt verify ck").exits(1).says("checkpoint 2 is damaged: rank 1");
-    job.run_out("ckpt restart ck --from 2").exits(REFUSED).says("rank 1");
+    sandbox.run("ckpt verify ck").exits(1).says("checkpoint 2 is damaged");
+    job.run_out("ckpt restart ck --from 2").exits(REFUSED).says("rank ");
     job.finish().says("checkpoint 2 is damaged").says("resumed from checkpoint 1");
 }
 
 #[test]
 fn a_damaged_part_falls_back_to_the_older_checkpoint() {
-    falls_back_after("printf damage | dd of=$(echo ck/ranks/*/1/packs/2-*.pack) bs=1 seek=1000 conv=notrunc");
+    falls_back_after("printf damage | dd of=$(echo ck/nodes/*/packs/2-*.pack) bs=1 seek=1000 conv=notrunc");
 }
 
 #[test]
 fn a_missing_part_falls_back_to_the_older_checkpoint() {
-    falls_back_after("rm ck/ranks/*/1/manifests/2.manifest");
+    falls_back_after("rm ck/nodes/*/manifests/2.manifest");
 }
 
 #[test]
@@ -36,12 +36,12 @@ fn parts_go_with_their_checkpoints() {
     let sandbox = Mpi::OpenMpi.sandbox(RING);
     let mut job = Job::start(&sandbox, &Mpi::OpenMpi.line(2).replace("--resume", "--clean"));
     (0..4).for_each(|_| _ = job.checkpoint());
-    job.process.until("the ranks have pruned", |_| manifests_of_rank_one(&sandbox) == ["3.manifest", "4.manifest"]);
+    assert_eq!(manifests(&sandbox), ["3.manifest", "4.manifest"]);
     job.crash();
     sandbox.succeed("ckpt prune ck --keep 1");
-    assert_eq!(manifests_of_rank_one(&sandbox), ["4.manifest"]);
+    assert_eq!(manifests(&sandbox), ["4.manifest"]);
     job.finish();
-    assert_eq!(sandbox.succeed("find ck/ranks ck/steps -mindepth 1").stdout, "");
+    assert_eq!(sandbox.succeed("find ck -path 'ck/nodes/*' -o -path 'ck/steps/*'").stdout, "");
 }
 
 #[test]

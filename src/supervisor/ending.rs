@@ -1,0 +1,76 @@
+//! What is left of a job when it has ended.
+
+use super::Supervisor;
+use crate::job::Ending;
+use crate::output::{alert, detail};
+use anyhow::Result;
+use ckpt_core::capture::lock;
+use ckpt_restart::end_descendants;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+impl Supervisor {
+    pub(super) fn record_ending(&mut self, ending: Ending) -> bool {
+        self.record.ending = Some(ending);
+        self.dir
+            .write_record(&self.record)
+            .inspect_err(|error| alert(format_args!("cannot record how the job ended: {error:#}")))
+            .is_ok()
+    }
+
+    pub(super) fn ended(mut self, status: Option<ExitStatus>) -> Result<u8> {
+        let ending = match status.map(|status| status.code().ok_or(status.signal().unwrap_or(libc::SIGKILL))) {
+            Some(Ok(code)) => Ending::Exited(code as u8),
+            Some(Err(signal)) => Ending::Killed(signal as u8),
+            None => Ending::Killed(libc::SIGKILL as u8),
+        };
+        // What is left of a job that can be continued would run beside its restart.
+        if status.is_none() || ending != Ending::Exited(0) && !self.vault.books.ledger().entries.is_empty() {
+            end_descendants();
+        }
+        self.watch.keeper.order(ckpt_restart::Order::Leave);
+        detail(format_args!("the job ended with status {}", ending.exit_status()));
+        let is_durable = ending == Ending::Exited(0)
+            && self
+                .keep_remains()
+                .inspect_err(|error| alert(format_args!("cannot record the job's results: {error:#}")))
+                .is_ok();
+        if self.record_ending(ending) && is_durable {
+            _ = self.clean().inspect_err(|error| alert(format_args!("{error:#}")));
+        } else {
+            _ = self.vault.finish(false).inspect_err(|error| alert(format_args!("{error:#}")));
+        }
+        Ok(ending.exit_status())
+    }
+
+    fn keep_remains(&mut self) -> Result<()> {
+        let store = self.dir.outputs();
+        let id = store.next_id()?;
+        let batch = store.begin(id)?;
+        let writer = batch.writer(Duration::MAX)?;
+        let image = lock(&self.checkpointer).remains(&self.watch.job, &mut lock(&self.watch.witness), &writer)?;
+        batch.commit(vec![writer.finish(0, &image.encode()?)?], |_| Vec::new())?;
+        Ok(if id.0 > 1 { store.retain(|other| other == id).map(drop) } else { Ok(()) }?)
+    }
+
+    /// The checkpoints that stay are drained, and then the node's disk is free for others.
+    fn clean(&self) -> Result<()> {
+        let (vault, record) = (&self.vault, &self.record);
+        if self.segment == 0 {
+            return Ok(());
+        }
+        let stays = |entry: &Result<crate::job::Checkpoint, _>| {
+            entry.as_ref().map_or(record.clean == Some(false), |entry| record.stays(&entry.summary))
+        };
+        let removed = vault.remove(|ledger| ledger.entries.retain(|_, entry| stays(entry)));
+        removed.map_err(|error| error.context("cannot remove the checkpoints"))?;
+        if self.dir.levels.has_local() {
+            vault.finish(true)?;
+            vault.remove(|ledger| {
+                ledger.entries.values_mut().flatten().for_each(|entry| entry.is_local &= !entry.is_shared)
+            })?;
+        }
+        Ok(())
+    }
+}
