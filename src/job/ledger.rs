@@ -45,6 +45,11 @@ impl Checkpoint {
             .collect()
     }
 
+    /// For one that has just been taken. If the job `stops`, it should have drained.
+    pub fn report(&self, stops: bool) -> String {
+        self.summary.saved(self.id()) + if stops && !self.is_shared { ", on the local disk alone" } else { "" }
+    }
+
     pub fn json(&self) -> Value {
         let mut json = self.summary.json(self.id());
         json["levels"] = self.levels().into();

@@ -210,9 +210,9 @@ impl JobDir {
 
     /// Removes what earlier runs in this `DIR` have left on this node, and then any directories that are empty.
     pub fn clear_former_runs(&self) {
-        for local in
-            self.levels.locals.iter().filter(|local| local.belongs_to(&self.path) && local.check(&self.access).is_ok())
-        {
+        // `DIR` itself may be hung.
+        let is_ours = |local: &Local| self.roots.iter().any(|root| root.is_ours && root.path.starts_with(local.path()));
+        for local in self.levels.locals.iter().filter(|local| is_ours(local) && local.check(&self.access).is_ok()) {
             let (top, is_known) = (local.given.join(&local.job), |run: &PathBuf| {
                 self.levels.locals.iter().any(|local| local.path() == *run)
             });

@@ -1,7 +1,7 @@
 //! Removing what a ledger no longer lists. The caller owns the directory.
 
 use super::places::NODES;
-use super::{Checkpoint, JobDir, Ledger, Shard, StepId, TOP};
+use super::{Checkpoint, JobDir, Ledger, PARITY, Shard, StepId, TOP};
 use anyhow::{Context, Result};
 use ckpt_storage::{CheckpointId, Standing, Store};
 use minicbor::{Decode, Encode};
@@ -49,8 +49,15 @@ impl JobDir {
         self.publish(ledger)?;
         let mut freed = retention.apply(&self.store.with_standing(standing))?;
         self.forget_dropped(ledger)?;
-        let needed: BTreeSet<&String> =
-            ledger.readable().flat_map(|entry| &entry.summary.shards).map(|shard| &shard.name).collect();
+        let mut needed = BTreeSet::new();
+        for (entry, shard) in
+            ledger.readable().flat_map(|entry| entry.summary.shards.iter().map(move |shard| (entry, shard)))
+        {
+            // A flush may have left parity, for a node that is lost.
+            needed.extend(
+                [shard.name.clone()].into_iter().chain((!entry.is_shared).then(|| shard.name.clone() + PARITY)),
+            );
+        }
         for name in self.shared_names().filter(|name| !is_tended(name)) {
             let store = self.shared(&name).with_standing(standing);
             freed += if needed.contains(&name) { retention.apply(&store)? } else { remove_store(&store)? };

@@ -87,17 +87,18 @@ impl Drain {
         let outcome =
             due.iter().try_for_each(|checkpoint| self.drain(checkpoint, is_healed(checkpoint.id()), is_awaited));
         lock(&self.books.state).draining.clear();
-        outcome?;
         if due.iter().any(|checkpoint| !checkpoint.is_shared) && !is_thorough {
             self.books.trim();
         }
-        let books = self.books.clone();
-        let swept = self
-            .mover
-            .in_shared(move |_, _| books.sweep_shared(Standing::Background))
-            .and_then(|swept| self.books.sweep_theirs(swept));
-        _ = swept.inspect_err(|error| alert(format_args!("cannot remove older checkpoints: {error:#}")));
-        Ok(())
+        // What a drain that was called off has moved is of use to the next, which follows at once.
+        if !lock(&self.books.state).is_called_off {
+            let books = self.books.clone();
+            let swept = self.mover.in_shared(move |_, _| books.sweep_shared(Standing::Background));
+            if let (Ok(()), Err(error)) = (&outcome, swept.and_then(|swept| self.books.sweep_theirs(swept))) {
+                alert(format_args!("cannot remove older checkpoints: {error:#}"));
+            }
+        }
+        outcome
     }
 
     fn drain(&self, checkpoint: &Checkpoint, heals: bool, is_awaited: bool) -> Result<()> {

@@ -19,12 +19,15 @@ pub fn explain(checkpoint: &Checkpoint, error: anyhow::Error) -> anyhow::Error {
     if checkpoint.is_shared || !matches!(error.downcast_ref(), Some(ckpt_storage::Error::NoCheckpoint { .. })) {
         return error;
     }
+    ckpt_restart::Damaged(whereabouts(checkpoint)).into()
+}
+
+pub fn whereabouts(checkpoint: &Checkpoint) -> String {
     let hosts: Vec<std::path::PathBuf> = checkpoint.hosts().into_iter().map(Into::into).collect();
-    let hosts = crate::start::listed(&hosts);
-    ckpt_restart::Damaged(format!(
-        "parts of it are only on the local disks of {hosts}; run `ckpt flush` on each that is left"
-    ))
-    .into()
+    format!(
+        "parts of it are only on the local disks of {}; run `ckpt flush` on each that is left",
+        crate::start::listed(&hosts)
+    )
 }
 
 /// Gives the newest checkpoint. If that cannot be completed, older ones are tried all the same.

@@ -14,6 +14,7 @@ use crate::ranks::hub::spawn;
 use crate::ranks::protocol::{Failure, Plan};
 use anyhow::{Context, Result, anyhow, ensure};
 use ckpt_core::capture::lock;
+use ckpt_core::types::Busy;
 use ckpt_storage::{CheckpointId, Errand, Part, Standing};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, Weak};
@@ -26,6 +27,8 @@ pub struct Vault {
     pub books: Arc<Books>,
     shelf: Mutex<Shelf>,
     announcer: Mutex<Errand>,
+    /// Held during a commit, so that no depot is dismissed with a part that the ledger has yet to hear of.
+    committing: Mutex<()>,
     /// Only with a local level.
     drain: Option<(Sender<Wish>, Arc<Mover>)>,
 }
@@ -105,12 +108,18 @@ impl Vault {
         let vault = Arc::new_cyclic(|vault: &Weak<Self>| {
             let vault = vault.clone();
             let depots = Depots::new(dir, restarted, move |key, step, has_ended_well| {
-                _ = vault.upgrade().map(|vault| vault.idle(key, step, has_ended_well))
+                _ = vault.upgrade().map(|vault| spawn("idle", move || vault.idle(key, step, has_ended_well)))
             });
             let state = State { ledger, record: record.clone(), draining: Vec::new(), is_called_off: false }.into();
             let books = Arc::new(Books { dir: dir.clone(), lease, depots, state, publishing: Mutex::default() });
             let drain = dir.levels.has_local().then(|| (sender, mover.clone()));
-            Self { books, shelf: Shelf::new(dir, alert).into(), announcer: Mutex::default(), drain }
+            Self {
+                books,
+                shelf: Shelf::new(dir, alert).into(),
+                announcer: Mutex::default(),
+                committing: Mutex::default(),
+                drain,
+            }
         });
         let drain = Drain { books: vault.books.clone(), mover };
         _ = vault.drain.is_some().then(|| spawn("drain", move || drain.run(&wishes))).transpose()?;
@@ -127,6 +136,7 @@ impl Vault {
     }
 
     fn idle(&self, key: Key, step: crate::job::StepId, has_ended_well: bool) {
+        let _committing = lock(&self.committing);
         let awaits =
             |entry: &Checkpoint| !entry.is_shared && entry.summary.shards.iter().any(|shard| shard.step == step);
         match &self.drain {
@@ -158,7 +168,7 @@ impl Vault {
 
     /// Has every node commit its ranks' parts, and then commits the checkpoint itself.
     pub fn commit(&self, begun: Begun, part: Part, mut summary: Summary, began: Instant) -> Result<Checkpoint> {
-        let (Books { dir, depots, .. }, id) = (&*self.books, self.next_id());
+        let (Books { dir, depots, .. }, id, _committing) = (&*self.books, self.next_id(), lock(&self.committing));
         for (key, outcome) in depots.ask_all(|_| Task::Commit(summary.nonce)) {
             let Done::Committed(shard, bytes) = outcome.map_err(Failure::into_error)? else { continue };
             depots.add_holder(key, shard.name.clone());
@@ -170,7 +180,7 @@ impl Vault {
         let expected: usize = summary.steps.iter().map(|step| step.ranks as usize - step.ended.len()).sum();
         ensure!(
             parts == expected,
-            "only {parts} of its {expected} ranks have been stored, since a node's depot has gone"
+            Busy(format!("only {parts} of its {expected} ranks have been stored, since a node's depot has gone"))
         );
         if !begun.is_local {
             self.books.check_owner()?;

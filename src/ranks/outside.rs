@@ -3,10 +3,11 @@
 
 use super::protocol::Ticket;
 use super::tree::Way;
-use super::{environment, rank, steps};
+use super::{environment, network, rank, steps};
 use crate::job::JobDir;
 use crate::job::owner::Owner;
 use anyhow::{Result, bail};
+use ckpt_core::sys::Listener;
 use ckpt_storage::Trust;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use std::ffi::OsString;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 /// How long rank 0 may take to claim the directory, and to write the ticket after it has been seen there.
 const PATIENCE: Duration = Duration::from_secs(60);
+const STALE: Duration = Duration::from_secs(10);
 const POLLS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(500)];
 
 /// This process's rank, if it is one of several.
@@ -34,16 +36,49 @@ pub fn take_channels() -> Result<Vec<OwnedFd>> {
         .collect())
 }
 
+/// One rank of a node at a time looks at the directory, so that it is polled by nodes rather than ranks. Whoever finds
+/// the name taken by another user does without. Also says whether another has looked before.
+fn await_turn(name: Option<&Path>) -> (Option<Listener>, bool) {
+    let launch = (
+        nix::unistd::geteuid(),
+        name.map(std::path::absolute),
+        std::env::current_dir(),
+        std::env::var_os("SLURM_JOB_ID"),
+    );
+    let token = network::token("ckpt lookout", blake3::hash(format!("{launch:?}").as_bytes()).as_bytes());
+    let mut has_waited = false;
+    for _ in 0..3 {
+        loop {
+            if let Ok(turn) = Listener::claim(token) {
+                return (turn.open().ok(), has_waited);
+            }
+            let Some(connection) = Listener::connect_trusted(token) else { break };
+            ckpt_core::sys::ready(&connection, libc::POLLIN, PATIENCE);
+            has_waited = true;
+        }
+        std::thread::sleep(POLLS[0]);
+    }
+    (None, has_waited)
+}
+
 /// In the other ranks. With `skips_finished`, rank 0 may find that there is nothing to do.
 pub fn follow(name: Option<&Path>, trust: Trust, command: &[OsString], skips_finished: bool) -> Result<u8> {
-    let (mut alive_at, mut pause, mut has_seen_owner) = (Instant::now(), POLLS[0], false);
+    let (lookout, mut has_seen_owner) = await_turn(name);
+    let (mut alive_at, mut pause, mut locked_out_at) = (Instant::now(), POLLS[0], None);
     loop {
         if let Ok(dir) = JobDir::open(name, trust) {
-            // A ticket that an earlier attempt has left leads nowhere.
-            let joined = Ticket::read(&dir.steps().join(steps::OUTSIDE), trust)
-                .and_then(|ticket| Ok((JobDir::of_rank(&ticket.job)?, ticket)))
-                .and_then(|(dir, ticket)| Ok((rank::find_way(&ticket, &dir)?, (ticket, dir))));
-            if let Ok((way, ticket)) = joined {
+            // A ticket that an earlier attempt has left leads nowhere, and is soon removed.
+            let ticket = Ticket::read(&dir.steps().join(steps::OUTSIDE), trust).ok();
+            let joined = match ticket.map(|ticket| anyhow::Ok((JobDir::of_rank(&ticket.job)?, ticket))) {
+                Some(Err(error)) if locked_out_at.get_or_insert_with(Instant::now).elapsed() > STALE => {
+                    return Err(error);
+                }
+                opened => opened
+                    .and_then(Result::ok)
+                    .and_then(|(dir, ticket)| Some((rank::find_way(&ticket, &dir).ok()?, (ticket, dir)))),
+            };
+            if let Some((way, ticket)) = joined {
+                drop(lookout);
                 return rank::supervise(ticket, Ok::<Way, _>(way), command.first().map(|file| (file, command)));
             }
             if skips_finished && dir.record().is_ok_and(|record| record.is_some_and(|record| record.has_finished())) {

@@ -152,9 +152,14 @@ impl Supervisor {
             ensure!(!watch.terminating.load(std::sync::atomic::Ordering::Relaxed), "it has been asked to stop");
             watch.check_running()
         };
-        match restart.finish(&Conductor::new(&self.steps, self.record.began, &check, &|_| ())) {
+        let checkpoint = self.vault.books.ledger().get(id)?.clone();
+        let explain = |error: anyhow::Error| match ckpt_restart::is_damage(&error) && !checkpoint.is_shared {
+            true => error.context(crate::levels::flush::whereabouts(&checkpoint)),
+            false => error,
+        };
+        match restart.finish(&Conductor::new(&self.steps, self.record.began, &check, &|_| ())).map_err(explain) {
             Err(error) if restart.falls_back && ckpt_restart::is_damage(&error) => {
-                self.record.damaged.push(self.vault.books.ledger().get(id)?.summary.segment);
+                self.record.damaged.push(checkpoint.summary.segment);
                 self.dir.write_record(&self.record).and(Err(error.context(FallBack(id))))
             }
             outcome => outcome.with_context(|| format!("cannot restart from checkpoint {id}")),
@@ -224,9 +229,7 @@ impl Supervisor {
                 self.lease.release();
             }
             match &saved {
-                Ok(saved) => {
-                    event(format_args!("{}{}", saved.summary.saved(saved.id()), if stops { "; stopped" } else { "" }))
-                }
+                Ok(saved) => event(format_args!("{}{}", saved.report(stops), if stops { "; stopped" } else { "" })),
                 Err(_) if reason != Reason::Asked { stop: false } && !watch.job.is_running() => {}
                 Err(error) => alert(format_args!("cannot checkpoint: {error:#}; the job runs on")),
             }
@@ -234,8 +237,7 @@ impl Supervisor {
                 watch.pass_on_termination();
             }
             if let Some(asker) = asker {
-                let report =
-                    saved.as_ref().map(|saved| Report { json: saved.json(), text: saved.summary.saved(saved.id()) });
+                let report = saved.as_ref().map(|saved| Report { json: saved.json(), text: saved.report(stops) });
                 asker.answer(report.map_err(|error| anyhow!("cannot checkpoint: {error:#}")));
             }
             if stops {

@@ -23,13 +23,15 @@ pub struct Legacy {
     scratch: Vec<BytePath>,
 }
 
-/// Whether other nodes have another file at this path, or none. They all see `shared`.
+/// Whether other nodes have another file at this path, or none. They all see `shared`, which is
+/// always the same and may hang, and so is looked at once.
 pub fn is_nodes_own(path: &Path, shared: &Path) -> bool {
     let Some((place, found)) = path.ancestors().find_map(|place| Some((place, place.metadata().ok()?))) else {
         return false;
     };
     let local = [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
-    shared.metadata().is_ok_and(|shared| shared.dev() != found.dev())
+    static DEVICE: std::sync::OnceLock<Option<u64>> = std::sync::OnceLock::new();
+    DEVICE.get_or_init(|| shared.metadata().ok().map(|shared| shared.dev())).is_some_and(|shared| shared != found.dev())
         && statfs(place).is_ok_and(|system| local.contains(&system.filesystem_type()))
 }
 
