@@ -3,7 +3,7 @@
 use crate::job::Redundancy;
 use anyhow::{Result, bail};
 use ckpt_core::arch::cpu::Level;
-use ckpt_policy::Interval;
+use ckpt_policy::{Interval, duration};
 use ckpt_storage::{CheckpointId, Trust};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
@@ -11,12 +11,13 @@ use std::ffi::{OsStr, OsString};
 use std::num::{NonZeroU32, NonZeroU64};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 const RUN_EXAMPLES: &str = "\
 Examples:
   ckpt-run -- ./simulate input.dat            protect a program; after a crash, `ckpt restart`
   ckpt-run --resume -i 30m -- ./simulate      the same line starts it and continues it
-  ckpt-run -- mpirun -n 64 ./solver           protect an MPI job
+  ckpt-run -- mpirun -n 64 ./solver           protect an MPI job; in a batch script, also from its time limit
   ckpt-run --local-dir /scratch -- ./solver   write to the node's disk, and drain in the background
 
 Each option has a variable, such as CKPT_INTERVAL or CKPT_RESUME=1.
@@ -91,6 +92,18 @@ pub struct Options {
     /// When the job ends with status 0, remove none
     #[arg(long)]
     no_clean: bool,
+    /// Have a durable checkpoint and stop by then, in each attempt; or never [default: the scheduler's time limit]
+    #[arg(long, env = "CKPT_STOP_AFTER", value_name = "T", value_parser = time_or_never)]
+    pub stop_after: Option<TimeOrNever>,
+    /// After stopping for a time limit, have the scheduler run the job again [default]
+    #[arg(long, conflicts_with = "no_requeue")]
+    requeue: bool,
+    /// After stopping for a time limit, end the scheduler's job
+    #[arg(long)]
+    no_requeue: bool,
+    /// Requeue at most so many times [default: for as long as the job makes progress]
+    #[arg(long, env = "CKPT_MAX_REQUEUES", value_name = "N")]
+    pub max_requeues: Option<u32>,
     /// Say only what goes wrong, and what a restart does to files
     #[arg(short, long, conflicts_with = "verbose")]
     quiet: bool,
@@ -117,7 +130,18 @@ fn rate(text: &str) -> Result<Rate, &'static str> {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct TimeOrNever(pub Option<Duration>);
+
+fn time_or_never(text: &str) -> Result<TimeOrNever, String> {
+    Ok(TimeOrNever((!text.trim().eq_ignore_ascii_case("never")).then(|| duration::parse(text)).transpose()?))
+}
+
 impl Options {
+    pub fn requeue(&self) -> Result<Option<bool>> {
+        choose((self.requeue, "CKPT_REQUEUE"), (self.no_requeue, "CKPT_NO_REQUEUE"))
+    }
+
     pub fn clean(&self) -> Result<Option<bool>> {
         choose((self.clean, "CKPT_CLEAN"), (self.no_clean, "CKPT_NO_CLEAN"))
     }
@@ -176,6 +200,47 @@ pub enum Command {
     Restart(Restart),
     #[command(flatten)]
     Report(Report),
+    /// For a scheduler's prolog: make the user's private directory on this node's disk, and check the disk
+    Prolog(Prolog),
+    /// For a scheduler's epilog: drain what killed jobs have left on this node's disk, and clear it
+    Epilog(Epilog),
+}
+
+#[derive(Args)]
+pub struct Hook {
+    /// The directory that jobs are given as --local-dir
+    #[arg(long, env = "CKPT_LOCAL_DIR", value_name = "DIR")]
+    pub local_dir: Option<PathBuf>,
+    /// The job's owner, by name or id [default: Slurm's word; else whoever runs this, or for root's epilog everyone]
+    #[arg(long, env = "SLURM_JOB_UID", value_name = "USER")]
+    pub user: Option<OsString>,
+}
+
+#[derive(Args)]
+pub struct Prolog {
+    #[command(flatten)]
+    pub hook: Hook,
+    /// Give up after this long
+    #[arg(long, env = "CKPT_PROLOG_TIMEOUT", value_name = "T", value_parser = duration::parse, default_value = "20s")]
+    pub timeout: Duration,
+    /// Exit 1, which drains the node, if the disk itself is missing, read-only, failing or hung
+    #[arg(long)]
+    pub strict: bool,
+}
+
+#[derive(Args)]
+pub struct Epilog {
+    #[command(flatten)]
+    pub hook: Hook,
+    /// Give up after this long. The next epilog carries on
+    #[arg(long, env = "CKPT_EPILOG_TIMEOUT", value_name = "T", value_parser = duration::parse, default_value = "2m")]
+    pub timeout: Duration,
+    /// Remove checkpoints that could not be drained when they are this old; or never
+    #[arg(long, env = "CKPT_EXPIRE", value_name = "T", value_parser = time_or_never, default_value = "7d")]
+    pub expire: TimeOrNever,
+    /// The most to drain in a second
+    #[arg(long, env = "CKPT_DRAIN_RATE", value_name = "SIZE", value_parser = rate, default_value = "unlimited")]
+    pub drain_rate: Rate,
 }
 
 #[derive(Args)]

@@ -20,9 +20,15 @@ const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Request {
-    Checkpoint { stop: bool },
-    Prune { keep: u32 },
+    Checkpoint {
+        stop: bool,
+    },
+    Prune {
+        keep: u32,
+    },
     Flush,
+    /// Another line of the batch script is about to have its job requeued.
+    Leave,
 }
 
 /// What a command prints.

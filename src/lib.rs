@@ -1,6 +1,7 @@
 //! The two programs: their arguments, their output, and the supervisor's loop.
 
 mod arguments;
+mod batch;
 mod commands;
 mod control;
 mod job;
@@ -11,16 +12,18 @@ mod start;
 mod supervisor;
 
 use arguments::{Ckpt, Command, Run};
+use batch::Line;
 use ckpt_abi::mpi::{RANK, STAND_IN};
 use clap::Parser;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 /// The job was checkpointed and stopped, and can be continued.
 const STOPPED: u8 = 75;
 /// `ckpt-run` or `ckpt restart` itself refused or failed.
 const REFUSED: u8 = 125;
 
-/// Either program has four more roles, in which ckpt itself starts it.
+/// Either program has five more roles, in which ckpt itself starts it.
 fn other_role() -> Option<ExitCode> {
     let words: Vec<std::ffi::OsString> = std::env::args_os().collect();
     let is = |word: &std::ffi::OsString, role: &std::ffi::CStr| word.as_encoded_bytes() == role.to_bytes();
@@ -30,6 +33,7 @@ fn other_role() -> Option<ExitCode> {
         // A launcher that is given a command cannot be told what to call it.
         [name, rest @ ..] | [_, name, rest @ ..] if is(name, RANK) => ranks::rank::run(rest),
         [_, name, rest @ ..] if is(name, levels::flush::ROLE) => levels::flush::run(rest),
+        [name] if is(name, batch::hooks::ROLE) => batch::hooks::as_user(),
         _ => return None,
     };
     Some(outcome.map_or_else(|error| failure(&error, REFUSED), ExitCode::from))
@@ -43,21 +47,30 @@ pub fn ckpt_run() -> ExitCode {
         Ok(run) => run,
         Err(usage) => return wrong_usage(&usage, REFUSED),
     };
-    start::run(run).map_or_else(|error| failure(&error, REFUSED), ExitCode::from)
+    as_line(|line| start::run(run, line))
 }
 
 pub fn ckpt() -> ExitCode {
     if let Some(status) = other_role() {
         return status;
     }
-    let restarts = std::env::args_os().nth(1).is_some_and(|word| word == "restart");
+    let misuse = match std::env::args_os().nth(1).as_ref().and_then(|word| word.to_str()) {
+        Some("restart") => REFUSED,
+        _ => 2,
+    };
     match Ckpt::try_parse().map(|ckpt| ckpt.command) {
-        Err(usage) => wrong_usage(&usage, if restarts { REFUSED } else { 2 }),
-        Ok(Command::Restart(restart)) => {
-            start::restart(restart).map_or_else(|error| failure(&error, REFUSED), ExitCode::from)
-        }
+        Err(usage) => wrong_usage(&usage, misuse),
+        Ok(Command::Restart(restart)) => as_line(|line| start::restart(restart, line)),
+        Ok(Command::Prolog(hook)) => batch::hooks::prolog(&hook).into(),
+        Ok(Command::Epilog(epilog)) => batch::hooks::epilog(&epilog).into(),
         Ok(Command::Report(report)) => commands::run(report).map_or_else(|error| failure(&error, 1), ExitCode::from),
     }
+}
+
+fn as_line(run: impl FnOnce(Option<Arc<Line>>) -> anyhow::Result<u8>) -> ExitCode {
+    let line = Line::here();
+    let fail = |error| (failure(&error, REFUSED), line.as_deref().map(Line::fail)).0;
+    run(line.clone()).map_or_else(fail, ExitCode::from)
 }
 
 fn wrong_usage(usage: &clap::Error, status: u8) -> ExitCode {

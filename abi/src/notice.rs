@@ -53,3 +53,5 @@ pub const STEP: u32 = 13;
 /// The job has got hold of a System V object: add its [`kind`](crate::settings::Alias::kind). `detail` is its real id,
 /// or -1 if the agent cannot know that.
 pub const IPC: u32 = 16;
+/// Like [`TERMINATE`], from a launcher, which must not wait for a checkpoint. An answer means that the signal is dropped.
+pub const SHIELD: u32 = 14;

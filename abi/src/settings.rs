@@ -31,6 +31,44 @@ pub struct Settings {
     /// Words, each ended by a zero. The first is the program that stands in for launchers. Any more make this the
     /// agent of a launcher, and that the program which supervises ranks: a ticket, and the variables that mark a rank.
     pub takeover: [u8; 2048],
+    /// The signal by which the scheduler warns of the job's end, besides `SIGTERM`; 0 if there is none.
+    pub warning: u64,
+    pub renewals: Renewals,
+}
+
+/// The environment entries of earlier allocations, and what new programs get for them.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Renewals {
+    /// The hash of an old entry, and where the new one starts in `text`. A hash of 0 ends the list.
+    pairs: [[u32; 2]; 256],
+    text: [u8; 4096],
+}
+
+impl Renewals {
+    fn hash(entry: &[u8]) -> u32 {
+        entry.iter().fold(0x811c_9dc5u32, |hash, byte| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193)) | 1
+    }
+
+    /// Those that do not fit are left out.
+    pub fn add<'a>(&mut self, old: impl Iterator<Item = &'a [u8]>, new: &[u8]) {
+        let start = self.text.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 2);
+        let Some([room @ .., _]) = self.text.get_mut(start..=start + new.len()) else { return };
+        room.copy_from_slice(new);
+        let free = self.pairs.iter_mut().skip_while(|[hash, _]| *hash != 0);
+        free.zip(old).for_each(|(pair, old)| *pair = [Self::hash(old), start as u32]);
+    }
+
+    /// What replaces an entry. It is ended by a zero.
+    pub fn of(&self, entry: &[u8]) -> Option<&[u8]> {
+        let (name, hash) = (entry.split_inclusive(|byte| *byte == b'=').next()?, Self::hash(entry));
+        let pairs = self.pairs.iter().take_while(|[hash, _]| *hash != 0).filter(|[old, _]| *old == hash);
+        pairs.filter_map(|[_, start]| self.text.get(*start as usize..)).find(|new| new.starts_with(name))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pairs[0][0] == 0
+    }
 }
 
 /// What the supervisor has found in files of code. A program that has only these need not ask it when it starts.

@@ -228,8 +228,9 @@ impl Preload {
 }
 
 /// The agent for a launcher and all that it starts. `words` are those of [`Settings::takeover`].
-pub fn for_launcher(words: &[&[u8]]) -> Result<Vec<u8>> {
-    let (mut settings, mut library, words) = (Settings::new_zeroed(), LIBRARY.to_vec(), words.join(&0));
+pub fn for_launcher(words: &[&[u8]], of_job: &Settings) -> Result<Vec<u8>> {
+    let mut settings = Settings { supervisor: of_job.supervisor, warning: of_job.warning, ..Settings::new_zeroed() };
+    let (mut library, words) = (LIBRARY.to_vec(), words.join(&0));
     ensure!(words.len() + 2 <= settings.takeover.len(), "the paths of ckpt and of the job's directory are too long");
     settings.takeover[..words.len()].copy_from_slice(&words);
     library[Preload::settings_place()? as usize..][..size_of::<Settings>()].copy_from_slice(settings.as_bytes());

@@ -67,8 +67,17 @@ impl Job {
 
     /// Whether a process is the keeper or one of the job's.
     pub fn has(&self, process: Pid) -> bool {
-        let parent = |process: &Pid| proc::stat(*process).ok().map(|stat| Pid::from_raw(stat.ppid));
-        std::iter::successors(Some(process), parent).any(|ancestor| ancestor == self.keeper)
+        process == self.keeper || proc::ancestors(process).any(|ancestor| ancestor == self.keeper)
+    }
+
+    /// Roughly how many bytes of memory a checkpoint would take now.
+    pub fn weigh(&self) -> u64 {
+        let kibibytes = |process| {
+            let status = proc::Fields::read(process, "status").ok()?;
+            let field = |name| status.get(name)?.split_whitespace().next()?.parse::<u64>().ok();
+            Some(["RssAnon", "RssShmem", "VmSwap", "HugetlbPages"].into_iter().filter_map(field).sum::<u64>())
+        };
+        proc::descendants(self.keeper).into_iter().filter_map(kibibytes).sum::<u64>() << 10
     }
 
     /// The same, for an id as the job's processes see it. From within a PID namespace, every outsider is 0.

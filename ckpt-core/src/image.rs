@@ -126,11 +126,11 @@ impl Image {
     }
 
     /// For a checkpoint that answers a `SIGTERM`, which the restarted job is not to get.
-    pub fn forget_termination(&mut self) -> Result<()> {
+    pub fn forget_termination(&mut self, signal: i32) -> Result<()> {
         for process in &mut self.processes {
             match &mut process.life {
-                Life::Live(live) => live.signals.forget_termination(),
-                Life::Zombie(libc::SIGTERM) => {
+                Life::Live(live) => live.signals.forget(signal),
+                Life::Zombie(status) if *status == signal => {
                     bail!("the signal has already ended pid {} ({})", process.id, process.name)
                 }
                 Life::Zombie(_) => {}

@@ -55,6 +55,10 @@ pub fn threads(process: Pid) -> Vec<Pid> {
     numbers(process, "task").unwrap_or_default().into_iter().map(Pid::from_raw).collect()
 }
 
+pub fn ancestors(process: Pid) -> impl Iterator<Item = Pid> {
+    std::iter::successors(Some(process), |process| stat(*process).ok().map(|stat| Pid::from_raw(stat.ppid))).skip(1)
+}
+
 pub fn children(process: Pid) -> Vec<Pid> {
     let of_thread = |thread| {
         let list = read(process, &format!("task/{thread}/children")).unwrap_or_default();

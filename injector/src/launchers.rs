@@ -29,11 +29,19 @@ unsafe fn listed<'a>(list: *const u64) -> &'a [u64] {
     unsafe { slice::from_raw_parts(list, (0..).take_while(|index| *list.add(*index) != 0).count()) }
 }
 
-/// Returns only if this is an ordinary program. Says whether it is part of a job.
+#[derive(PartialEq)]
+pub enum Role {
+    InJob,
+    /// A launcher, or something that it has started on the way to its ranks.
+    Launching,
+    Bystander,
+}
+
+/// Returns only if this is neither a launcher in a job nor a rank.
 ///
 /// # Safety
 /// These are the lists that the kernel has given the program.
-pub unsafe fn hand_over(arguments: *const u64, environment: *const u64) -> bool {
+pub unsafe fn hand_over(arguments: *const u64, environment: *const u64) -> Role {
     // SAFETY: the caller's promise. The auxiliary vector follows the environment.
     unsafe {
         let (arguments, entries) = (listed(arguments), listed(environment));
@@ -43,19 +51,25 @@ pub unsafe fn hand_over(arguments: *const u64, environment: *const u64) -> bool 
         let path = path.map_or(0, |[_, path]| path);
 
         let mut words = settings().takeover.split_inclusive(|byte| *byte == 0).take_while(|word| word.len() > 1);
-        let (Some(program), ticket) = (words.next(), words.next()) else { return true };
+        let (Some(program), ticket) = (words.next(), words.next()) else { return Role::InJob };
         let has = |prefix: &[u8]| entries.iter().any(|entry| string(*entry).starts_with(until_zero(prefix)));
         let is_daemon = DAEMONS.contains(&name.rsplit(|byte| *byte == b'/').next().unwrap_or_default());
+        let is_outsider = OUTSIDERS.into_iter().any(has);
+        let role = match ticket {
+            None => Role::InJob,
+            Some(_) if is_outsider || name == RANK.to_bytes() => Role::Bystander,
+            Some(_) => Role::Launching,
+        };
         let first: &[u64] = match ticket {
             None if is_launcher(name) => &[STAND_IN.as_ptr() as u64, path],
-            Some(ticket) if words.any(has) && !is_daemon && !OUTSIDERS.into_iter().any(has) => {
+            Some(ticket) if words.any(has) && !is_daemon && !is_outsider => {
                 &[RANK.as_ptr() as u64, ticket.as_ptr() as u64, path]
             }
-            _ => return ticket.is_none(),
+            _ => return role,
         };
         let mut handover = Handover { program, first, arguments, environment };
         arch::with_stack((&raw mut handover).cast(), exec, (first.len() + arguments.len() + 1) * 8);
-        ticket.is_none()
+        role
     }
 }
 

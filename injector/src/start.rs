@@ -1,5 +1,6 @@
 //! What the agent does when it is preloaded. It is linked to run before every other constructor, so no thread exists.
 
+use crate::launchers::Role;
 use crate::library::linker;
 use crate::sys::{string, sys};
 use crate::{STATE, hooks, launchers, mpi, settings};
@@ -15,8 +16,10 @@ unsafe extern "C" fn start(_: i32, arguments: *const u64, environment: *mut u64)
     if let Some(linker) = linker().next() {
         // SAFETY: the linker passes the environment, and defines the symbol as a `ptrdiff_t`.
         unsafe {
-            if !launchers::hand_over(arguments, environment) {
-                return;
+            match launchers::hand_over(arguments, environment) {
+                Role::InJob => {}
+                Role::Launching => return hooks::in_launcher(),
+                Role::Bystander => return,
             }
             hide(environment);
             if let Some(offset) = linker.address(b"__rseq_offset") {

@@ -1,7 +1,15 @@
-//! Decides when to take checkpoints. It does no I/O.
+//! Decides when to take checkpoints and when to stop, and speaks to batch schedulers.
 #![forbid(unsafe_code)]
 
-mod duration;
+pub mod duration;
 mod interval;
+mod margin;
+pub mod scheduler;
 
 pub use interval::Interval;
+pub use margin::{Cost, Load, Margin};
+
+/// Where ckpt keeps what belongs to a user rather than to one job's directory.
+pub fn state_directory() -> Option<std::path::PathBuf> {
+    std::env::home_dir().filter(|home| home.is_absolute()).map(|home| home.join(".cache/ckpt"))
+}

@@ -6,6 +6,7 @@ use ckpt_core::image::Image;
 use ckpt_core::sys::exit_now;
 use memmap2::{MmapMut, MmapOptions};
 use nix::fcntl::OFlag;
+use nix::sys::prctl::{get_child_subreaper, set_child_subreaper};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{ForkResult, Pid};
 use std::os::fd::{OwnedFd, RawFd};
@@ -19,6 +20,26 @@ pub fn fork(body: impl FnOnce()) -> Result<Pid> {
         ForkResult::Parent { child } => Ok(child),
         ForkResult::Child => exit_now(catch_unwind(AssertUnwindSafe(body)).map_or(125, |()| 0)),
     }
+}
+
+/// Runs `body` in a process that is neither this one's descendant nor in its session, since those are ended with the job.
+/// It has no descriptor but `kept`, and takes no signal.
+pub fn detach(name: &std::ffi::CStr, kept: RawFd, body: impl FnOnce()) -> Result<()> {
+    let adopts = get_child_subreaper()?;
+    set_child_subreaper(false)?;
+    let parent = fork(|| {
+        block_signals();
+        _ = nix::unistd::setsid();
+        _ = fork(|| {
+            rename(name);
+            close_all_but(&[kept]);
+            let _standard = [(); 3].map(|()| std::fs::File::options().read(true).write(true).open("/dev/null"));
+            body()
+        });
+    });
+    _ = parent.as_ref().map(|parent| nix::sys::wait::waitpid(*parent, None));
+    set_child_subreaper(adopts)?;
+    parent.map(drop)
 }
 
 /// Blocks every signal, even those that libc keeps for itself.

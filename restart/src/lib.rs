@@ -11,7 +11,7 @@ mod launch;
 mod rebuild;
 mod spawn;
 
-pub use fork::{block_signals, close_all_but, end_with, fork, rename};
+pub use fork::{block_signals, close_all_but, detach, end_with, fork, rename};
 pub use keeper::{Keeper, Order, end_descendants, reap};
 pub use launch::{Birthright, Command, NotRun, launch};
 

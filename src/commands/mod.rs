@@ -7,7 +7,7 @@ mod verify;
 use crate::arguments::{self, Target};
 use crate::control::{self, Report, Request};
 use crate::job::owner::{Lease, Owner};
-use crate::job::{Checkpoint, Ending, JobDir, Ledger, Retention};
+use crate::job::{Checkpoint, Ending, JobDir, Ledger, Obituary, Retention};
 use crate::output::{Progress, alert, printable, size};
 use crate::ranks::protocol::Place;
 use crate::ranks::steps::PLACES;
@@ -126,14 +126,23 @@ fn status(dir: &JobDir) -> Result<Report> {
     } else {
         ranks
     };
+    let allocation = record.course.allocation.as_ref();
+    let killed = dir.obituary(&record).map(|Obituary { host, found, cause, .. }| {
+        format!("killed {cause}; found on {host} at {}", humantime::format_rfc3339_seconds(found))
+    });
+    let batch = allocation.map(|allocation| {
+        format!("{} on {}, requeued {} times", allocation.title(), allocation.nodes, record.course.requeued)
+    });
+    let notes: String = batch.iter().chain(&killed).map(|note| format!("\n{}", printable(note))).collect();
+    let scheduler = allocation.map(|allocation| json!({"name": allocation.scheduler, "job": allocation.id, "nodes": allocation.nodes, "requeues": record.course.requeued}));
     let text = format!(
-        "{}\n{state}{}, attempt {}\nnewest checkpoint: {}{lines}",
+        "{}\n{state}{}, attempt {}{notes}\nnewest checkpoint: {}{lines}",
         printable(record.command_line()),
         place.or(exit_status.map(|status| format!(" with status {status}"))).unwrap_or_default(),
         record.attempts,
         latest.map_or("none".into(), |id| id.to_string()),
     );
-    let json = json!({"state": state, "exit_status": exit_status, "latest": latest.map(|id| id.0), "attempts": record.attempts, "processes": processes});
+    let json = json!({"state": state, "exit_status": exit_status, "latest": latest.map(|id| id.0), "attempts": record.attempts, "processes": processes, "scheduler": scheduler, "killed": killed});
     Ok(Report { json, text })
 }
 

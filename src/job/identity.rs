@@ -8,10 +8,6 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// The array indexes and task numbers that schedulers give.
-const TASK_VARIABLES: [&str; 6] =
-    ["SLURM_ARRAY_TASK_ID", "SLURM_PROCID", "SGE_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX"];
-
 /// The options of launchers that say where ranks go, with a value and without.
 #[rustfmt::skip]
 const PLACEMENT: [&str; 25] = [
@@ -32,7 +28,7 @@ pub struct Identity {
     #[n(2)]
     input: Option<BytePath>,
     #[n(3)]
-    task: Vec<(String, String)>,
+    task: Task,
     /// The executable that the command led to. Like what follows, it is no part of the default directory's name.
     #[n(4)]
     program: Option<BytePath>,
@@ -41,19 +37,29 @@ pub struct Identity {
     document: Option<String>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
+struct Task {
+    #[n(0)]
+    array_index: Option<String>,
+    /// A job run by hand is like task 0 of a batch script.
+    #[n(1)]
+    number: Option<String>,
+}
+
+pub fn is_placement(option: &str) -> bool {
+    option.strip_prefix('-').is_some_and(|name| PLACEMENT.contains(&name.trim_start_matches('-')))
+}
+
 impl Identity {
     pub fn here(command: &[OsString]) -> Result<Self> {
         let input = std::fs::canonicalize("/proc/self/fd/0").ok().filter(|input| input.is_file());
-        // A job run by hand is like task 0 of a batch script, and like a job that is no array.
-        let numbers = TASK_VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
-        let is_rank = crate::ranks::outside::rank().is_some();
-        let task = numbers
-            .filter(|(name, value)| value != "undefined" && (value != "0" && !is_rank || name.contains("ARRAY")));
+        let is_own = |number: &String| number != "0" && crate::ranks::outside::rank().is_none();
+        let number = std::env::var(crate::ranks::environment::SLURM_RANK).ok().filter(is_own);
         Ok(Self {
             command: command.iter().map(BytePath::from).collect(),
             directory: (&std::env::current_dir().context("cannot find the working directory")?).into(),
             input: input.as_ref().map(BytePath::from),
-            task: task.collect(),
+            task: Task { array_index: ckpt_policy::scheduler::array_index(), number },
             program: find_program(Path::new(&command[0])).as_ref().map(BytePath::from),
             document: document().map(|hash| hash.to_string()),
         })
@@ -124,7 +130,8 @@ impl Identity {
             identity.without_placement().iter().map(|word| word.as_os_str().to_owned()).collect::<Vec<_>>()
         };
         let input = earlier.input.as_ref().map_or("no file".into(), |input| input.display().to_string());
-        let task = earlier.task.iter().map(|(name, value)| format!(" {name}={value}")).collect::<String>();
+        let Task { array_index, number } = &earlier.task;
+        let index = array_index.as_ref().map_or("no array".into(), |index| format!("array index {index}"));
         let program = |identity: &Self| {
             identity.program.as_ref().map(|program| program.canonicalize().unwrap_or(program.0.clone()))
         };
@@ -140,7 +147,7 @@ impl Identity {
                 program(self).is_some() && program(self) != program(earlier),
                 format!("it ran {}", program(earlier).unwrap_or_default().display()),
             ),
-            (self.task != earlier.task, format!("it was another task of its scheduler{task}")),
+            (self.task != earlier.task, format!("it was task {} of {index}", number.as_deref().unwrap_or("0"))),
         ];
         parts.into_iter().find_map(|(differs, how)| differs.then_some(how))
     }
@@ -157,10 +164,11 @@ impl Identity {
         self.program.as_deref()
     }
 
-    /// The executable, and each file that the command line names, alone or after an equals sign.
-    pub fn named_files(&self) -> impl Iterator<Item = PathBuf> {
+    /// The executable, and each file that the command line names, alone or after an equals sign. A list of hosts is none.
+    pub fn named_files(&self) -> Vec<PathBuf> {
         use std::os::unix::ffi::OsStrExt;
-        let values = self.command[1..].iter().flat_map(|word| {
+        let words = self.without_placement();
+        let values = words[1..].iter().flat_map(|word| {
             let bytes = word.as_os_str().as_bytes();
             [Some(bytes), bytes.splitn(2, |byte| *byte == b'=').nth(1)]
                 .into_iter()
@@ -176,6 +184,7 @@ impl Identity {
             .chain(values)
             .filter(move |path| !special(path))
             .filter_map(|path| std::path::absolute(path).ok())
+            .collect()
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod identity;
 mod ledger;
+pub mod lines;
 pub mod owner;
 mod places;
 mod record;
@@ -10,10 +11,10 @@ mod steps;
 mod summary;
 mod veil;
 
-pub use identity::{Identity, find_program};
+pub use identity::{Identity, find_program, is_placement};
 pub use ledger::{Checkpoint, Ledger};
-pub use places::{LOCAL_PATIENCE, Levels, PARITY, Redundancy, TOP};
-pub use record::{Ending, Record};
+pub use places::{LOCAL_PATIENCE, Levels, ORIGIN, PARITY, Redundancy, TOP, remove_if_vacant, user_directory};
+pub use record::{Ending, Obituary, Record};
 pub use retention::Retention;
 pub use steps::{Launcher, SavedStep, Shard, StepId};
 pub use summary::{Summary, Totals};
@@ -29,6 +30,7 @@ use std::path::{Path, PathBuf};
 const DEFAULT_PARENT: &str = "checkpoints";
 const RECORD: &str = "job";
 const OUTPUTS: &str = "outputs";
+const OBITUARY: &str = "obituary";
 const OWNERS: &str = "owners";
 
 #[derive(Clone)]
@@ -204,6 +206,17 @@ impl JobDir {
         Ok(private::write(&self.path.join(RECORD), &minicbor::to_vec(record.clone().veiled(&self.access)?)?)?)
     }
 
+    /// What an epilog has found of the last attempt.
+    pub fn obituary(&self, record: &Record) -> Option<Obituary> {
+        let obituary: Obituary =
+            minicbor::decode(&private::read(&self.path.join(OBITUARY), self.access.trust).ok()??).ok()?;
+        Some(obituary).filter(|obituary| obituary.attempt == record.attempts)
+    }
+
+    pub fn write_obituary(&self, obituary: &Obituary) -> Result<()> {
+        Ok(private::write(&self.path.join(OBITUARY), &minicbor::to_vec(obituary)?)?)
+    }
+
     /// Removes every checkpoint, for a job that starts over. Gives how many there were.
     pub fn clear(&self) -> Result<usize> {
         let mut ledger = self.ledger()?;
@@ -212,6 +225,7 @@ impl JobDir {
             self.sweep_shared(&ledger, ckpt_storage::Standing::Owner, |_| false)?;
         }
         self.journal().forget_before(u64::MAX)?;
+        _ = fs::remove_file(self.path.join(OBITUARY));
         _ = self.sweep_local(&Retention::local(&ledger, Default::default()), |_| true);
         self.outputs().retain(|_| false).map(|_| count).map_err(Into::into)
     }

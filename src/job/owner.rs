@@ -2,12 +2,13 @@
 //!
 //! Each claim creates the next numbered file under `owners/`, which only one claimant can do, and the highest number is
 //! the owner. The owner touches its file every second. On its own host its death is seen at once; elsewhere, when the
-//! file has not been touched for a [`LEASE`].
+//! file has not been touched for a [`LEASE`], or for a few seconds if its scheduler says that its job is over.
 
 use super::{JobDir, OWNERS};
 use anyhow::{Context, Result, bail};
 use ckpt_core::proc;
 use ckpt_core::sys::Listener;
+use ckpt_policy::scheduler::{Allocation, Fate};
 use ckpt_storage::private;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
@@ -21,10 +22,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 const LEASE: Duration = Duration::from_secs(60);
+/// After this long without a heartbeat, the word of the owner's host or scheduler is enough.
+const SILENT: Duration = Duration::from_secs(3);
 /// A claim is rewritten in place at this length, so that it needs no more space once it exists.
-const CLAIM_BYTES: usize = 1024;
+const CLAIM_BYTES: usize = 2048;
 /// How long an owner that has been killed, or has only just claimed, is waited for.
 const GRACE: Duration = Duration::from_millis(500);
+const FORERUNNER: Duration = Duration::from_secs(600);
 const KEEPER_GRACE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,6 +51,7 @@ pub struct Claim {
     released: bool,
     /// The supervisor of the job whose directory this is a copy of.
     original: Option<Task>,
+    pub allocation: Option<Allocation>,
 }
 
 /// A process, told from a later one with the same id by its start time.
@@ -71,12 +76,32 @@ fn namespace(kind: &str) -> String {
     format!("{} {}", proc::boot_id(), proc::link(Pid::this(), &format!("ns/{kind}")).unwrap_or_default().display())
 }
 
+/// Whether an allocation has been followed by this process's own, or its scheduler says that it has ended.
+fn is_over(allocation: &Allocation) -> bool {
+    static LAST_ANSWER: Mutex<Option<(Allocation, Instant, bool)>> = Mutex::new(None);
+    let mut last = ckpt_core::capture::lock(&LAST_ANSWER);
+    last.take_if(|(asked, when, _)| asked != allocation || when.elapsed() > SILENT);
+    let ask = || {
+        let outlook = || allocation.scheduler()?.outlook(allocation, SILENT).ok();
+        is_forerunner(allocation)
+            || outlook().is_some_and(|outlook| {
+                outlook.fate != Fate::Running
+                    && (outlook.fate != Fate::Evicted || outlook.left().is_none_or(|left| left.is_zero()))
+            })
+    };
+    last.get_or_insert_with(|| (allocation.clone(), Instant::now(), ask())).2
+}
+
+fn is_forerunner(allocation: &Allocation) -> bool {
+    Allocation::here().is_some_and(|here| here.continues(allocation))
+}
+
 /// The newest claim on a directory.
 pub struct Owner {
     pub generation: u64,
     /// Nothing if it has yet to be written, or is damaged.
     pub claim: Option<Claim>,
-    touched: SystemTime,
+    pub touched: SystemTime,
     is_copy: bool,
 }
 
@@ -136,13 +161,11 @@ impl Owner {
             Some(claim) if claim.control.is_some() && claim.network == namespace("net") => self.connect().is_some(),
             // This host has booted since.
             Some(claim)
-                if claim.host == host()
-                    && !claim.system.starts_with(&proc::boot_id())
-                    && self.age() > 3 * HEARTBEAT =>
+                if claim.host == host() && !claim.system.starts_with(&proc::boot_id()) && self.age() > SILENT =>
             {
                 false
             }
-            Some(_) => self.age() < LEASE,
+            Some(claim) => self.age() < SILENT || self.age() < LEASE && !claim.allocation.as_ref().is_some_and(is_over),
         }
     }
 
@@ -158,7 +181,8 @@ impl Owner {
         claim.original.or(Some(claim.supervisor).filter(|_| self.is_copy)).filter(|original| original.lives())
     }
 
-    fn died(&self) -> Option<SystemTime> {
+    /// A time by which the last job to run here had certainly stopped, if it has.
+    pub fn died(&self) -> Option<SystemTime> {
         let claim = self.claim.as_ref().filter(|_| !self.is_copy)?;
         if claim.top.is_some() {
             Some(self.touched + if claim.released { Duration::ZERO } else { 2 * HEARTBEAT })
@@ -193,7 +217,7 @@ impl Lease {
                 let is_silent = owner.is_far() && *first_touch.get_or_insert(owner.touched) == owner.touched;
                 match &owner.claim {
                     Some(claim) if is_silent => {
-                        if began.elapsed() > 3 * HEARTBEAT && !std::mem::replace(&mut has_said, true) {
+                        if began.elapsed() > SILENT + HEARTBEAT && !std::mem::replace(&mut has_said, true) {
                             let left = LEASE.saturating_sub(owner.age()).as_secs();
                             crate::output::event(format_args!(
                                 "{} was last used on {}, which is silent; waiting {left} s to be sure",
@@ -202,6 +226,12 @@ impl Lease {
                             ));
                         }
                         std::thread::sleep(HEARTBEAT / 5);
+                    }
+                    // Where the scheduler has lost track of it, it may still be saving its job.
+                    Some(claim)
+                        if claim.allocation.as_ref().is_some_and(is_forerunner) && began.elapsed() < FORERUNNER =>
+                    {
+                        std::thread::sleep(HEARTBEAT / 5)
                     }
                     Some(claim) if began.elapsed() > if owner.lives() { GRACE } else { KEEPER_GRACE } => {
                         bail!("{} is in use by pid {} on {}", dir.name.display(), claim.supervisor.0, claim.host);
@@ -230,6 +260,7 @@ impl Lease {
                 died,
                 released: false,
                 original,
+                allocation: Allocation::here(),
             };
             let lease =
                 Self { owners: owners.clone(), generation, file: Mutex::new(file.into()), claim: Mutex::new(claim) };

@@ -4,6 +4,7 @@
 //! the former is `DIR` itself. A node has those that it has written, and copies or parity of its neighbours'.
 
 use super::JobDir;
+use super::lines::{entries, short_hash};
 use super::owner::host;
 use anyhow::{Context, Result, ensure};
 use ckpt_core::types::BytePath;
@@ -19,6 +20,8 @@ use std::time::Duration;
 
 pub const TOP: &str = "top";
 pub const PARITY: &str = ".parity";
+/// Among the runs of a job on a local disk, a link to its `DIR`.
+pub const ORIGIN: &str = "origin";
 pub(super) const NODES: &str = "nodes";
 /// How long a local disk may take over anything.
 pub const LOCAL_PATIENCE: Duration = Duration::from_secs(10);
@@ -71,8 +74,7 @@ struct Local {
 
 impl Local {
     fn of(dir: &Path, given: &Path) -> Self {
-        let job =
-            format!("ckpt-{}-{}", nix::unistd::geteuid(), &blake3::hash(dir.as_os_str().as_bytes()).to_hex()[..16]);
+        let job = format!("{}/{}", user_directory(nix::unistd::geteuid()), short_hash(&[dir.as_os_str().as_bytes()]));
         let (run, inode) = (format!("{:016x}", rand::random::<u64>()), dir.metadata().map_or(0, |dir| dir.ino()));
         Self { given: given.into(), job, run, inode }
     }
@@ -88,9 +90,37 @@ impl Local {
 
     /// Other users may write in the directory that was given.
     fn check(&self, access: &Access) -> Result<()> {
+        for step in self.given.join(&self.job).ancestors().take(2).collect::<Vec<_>>().into_iter().rev() {
+            ensure!(!step.is_symlink(), "{} is a symbolic link", step.display());
+            private::check(step, access.trust)?;
+        }
+        Ok(())
+    }
+
+    fn make(&self, dir: &Path, access: &Access) -> Result<()> {
         let top = self.given.join(&self.job);
-        ensure!(!top.is_symlink(), "{} is a symbolic link", top.display());
-        Ok(private::check(&top, access.trust)?)
+        let user = top.parent().unwrap_or(&top);
+        private::create_dir(user)?;
+        ensure!(!user.is_symlink(), "{} is a symbolic link", user.display());
+        private::check(user, access.trust).and_then(|()| private::create_dir(&top))?;
+        self.check(access)?;
+        private::create_dir(&self.path().join(host()))?;
+        _ = std::os::unix::fs::symlink(dir, top.join(ORIGIN));
+        Ok(())
+    }
+}
+
+/// What a user's directory in `--local-dir` is called.
+pub fn user_directory(user: nix::unistd::Uid) -> String {
+    format!("ckpt-{user}")
+}
+
+/// Removes a host's directory of stores if it is empty, and so on up to the user's.
+pub fn remove_if_vacant(root: &Path) {
+    root.ancestors().take(2).for_each(|dir| _ = fs::remove_dir(dir));
+    if let Some(top) = root.ancestors().nth(2).filter(|top| entries(top).all(|entry| entry.ends_with(ORIGIN))) {
+        _ = fs::remove_file(top.join(ORIGIN));
+        top.ancestors().take(2).for_each(|dir| _ = fs::remove_dir(dir));
     }
 }
 
@@ -124,10 +154,6 @@ pub(super) struct Root {
     path: PathBuf,
     /// Whether it was written for this very `DIR`.
     is_ours: bool,
-}
-
-fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn names(dir: &Path) -> impl Iterator<Item = String> + use<> {
@@ -181,9 +207,8 @@ impl JobDir {
     /// The local store that this node writes to. Its disk may have been wiped since the last time.
     pub fn own(&self, name: &str) -> Result<Store> {
         let (local, root) = self.levels.locals.last().zip(self.own_root()).context("the job has no --local-dir")?;
-        private::create_dir(&local.given.join(&local.job))?;
-        local.check(&self.access)?;
-        private::create_dir(&root)?;
+        // A job that ends removes the user's directory if it is empty.
+        local.make(&self.path, &self.access).or_else(|_| local.make(&self.path, &self.access))?;
         Ok(self.store_at(&root, name, name))
     }
 
@@ -216,8 +241,10 @@ impl JobDir {
             let (top, is_known) = (local.given.join(&local.job), |run: &PathBuf| {
                 self.levels.locals.iter().any(|local| local.path() == *run)
             });
-            entries(&top).filter(|run| !is_known(run)).for_each(|run| _ = fs::remove_dir_all(run));
-            local.path().join(host()).ancestors().take(3).for_each(|dir| _ = fs::remove_dir(dir));
+            entries(&top)
+                .filter(|run| !is_known(run) && !run.ends_with(ORIGIN))
+                .for_each(|run| _ = fs::remove_dir_all(run));
+            remove_if_vacant(&local.path().join(host()));
         }
     }
 }

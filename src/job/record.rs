@@ -2,10 +2,11 @@
 
 use super::{Identity, JobDir, Levels, Summary};
 use crate::arguments::Options;
-use crate::ranks::environment::{self, Variables};
+use crate::ranks::environment::Sites;
 use anyhow::Result;
 use ckpt_core::types::{BytePath, Bytes, PathMap};
-use ckpt_policy::Interval;
+use ckpt_policy::scheduler::Allocation;
+use ckpt_policy::{Cost, Interval};
 use minicbor::{Decode, Encode};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -38,9 +39,8 @@ pub struct Record {
     pub temporary: BytePath,
     #[n(9)]
     pub began: SystemTime,
-    /// The variables of the scheduler and of MPI that the job began with.
     #[n(10)]
-    pub first_site: Variables,
+    pub sites: Sites,
     /// The segments of the checkpoints in which a rank has found damage.
     #[n(11)]
     pub damaged: Vec<u64>,
@@ -52,6 +52,29 @@ pub struct Record {
     /// With a key, the whole record. The fields that may hold secrets are then empty here.
     #[n(14)]
     pub(super) sealed: Option<Bytes>,
+    #[n(15)]
+    pub course: Course,
+}
+
+/// A job's way through its allocations.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Course {
+    /// That of the last attempt.
+    #[n(0)]
+    pub allocation: Option<Allocation>,
+    #[n(1)]
+    pub stop_after: Option<Duration>,
+    #[n(2)]
+    pub requeues: bool,
+    #[n(3)]
+    pub max_requeues: Option<u32>,
+    /// How often it has had the scheduler's present job requeued, and how many of the last times without progress.
+    #[n(4)]
+    pub requeued: u32,
+    #[n(5)]
+    pub stalls: u32,
+    #[n(6)]
+    pub cost: Cost,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -63,6 +86,20 @@ pub enum Ending {
     Exited(#[n(0)] u8),
     #[n(2)]
     Killed(#[n(0)] u8),
+}
+
+/// How an attempt has ended that could not say so itself.
+#[derive(Encode, Decode)]
+pub struct Obituary {
+    #[n(0)]
+    pub attempt: u32,
+    #[n(1)]
+    pub host: String,
+    #[n(2)]
+    pub found: SystemTime,
+    /// Follows the word "killed".
+    #[n(3)]
+    pub cause: String,
 }
 
 /// A restart that changed what the checkpoints before it mean.
@@ -107,16 +144,17 @@ impl Record {
             temporary: (&temporary_directory()).into(),
             // The clock of a file server may lag.
             began: SystemTime::now() - Duration::from_secs(60),
-            first_site: environment::of_site(),
+            sites: Sites::new(),
             damaged: Vec::new(),
             levels: Levels::default(),
             run: rand::random(),
             sealed: None,
+            course: Course { requeues: true, ..Course::default() },
         }
     }
 
     /// What is given now beats what was recorded.
-    pub fn begin_attempt(&mut self, options: &Options, dir: &JobDir) -> Result<()> {
+    pub fn begin_attempt(&mut self, options: &Options, dir: &JobDir, allocation: Option<&Allocation>) -> Result<()> {
         self.levels.choose_local(&dir.path, options.local_dir.as_deref())?;
         self.levels.redundancy = options.redundancy.unwrap_or(self.levels.redundancy);
         self.levels.drain_rate = options.drain_rate.map_or(self.levels.drain_rate, |rate| rate.0);
@@ -126,6 +164,15 @@ impl Record {
         self.interval = options.interval.unwrap_or(self.interval);
         self.keep = options.keep.map_or(self.keep, u32::from);
         self.clean = options.clean()?.or(self.clean);
+        let course = &mut self.course;
+        if !allocation.zip(course.allocation.as_ref()).is_some_and(|(now, then)| now.is_same_job(then)) {
+            (course.requeued, course.stalls) = (0, 0);
+        }
+        course.allocation = allocation.cloned();
+        course.stop_after = options.stop_after.map_or(course.stop_after, |time| time.0);
+        course.requeues = options.requeue()?.unwrap_or(course.requeues);
+        course.max_requeues = options.max_requeues.or(course.max_requeues);
+        self.sites.visit();
         (self.attempts, self.ending) = (self.attempts + 1, None);
         Ok(())
     }
@@ -148,6 +195,11 @@ impl Record {
     /// Whether a checkpoint outlasts a job that ends well.
     pub fn stays(&self, summary: &Summary) -> bool {
         self.clean.map_or(summary.by_hand, |clean| !clean)
+    }
+
+    /// Whether the scheduler's job that last had it has been requeued into this allocation.
+    pub fn is_requeued_into(&self, allocation: Option<&Allocation>) -> bool {
+        allocation.zip(self.course.allocation.as_ref()).is_some_and(|(now, then)| now.continues(then))
     }
 
     pub fn has_finished(&self) -> bool {

@@ -27,8 +27,7 @@ impl Record {
     pub(super) fn veiled(mut self, access: &Access) -> Result<Self> {
         let Some(key) = &access.key else { return Ok(self) };
         self.sealed = seal(key, RECORD, &self)?;
-        (self.identity, self.temporary, self.first_site) =
-            (Identity::default(), Default::default(), Default::default());
+        (self.identity, self.temporary, self.sites) = (Identity::default(), Default::default(), Default::default());
         self.restarts.iter_mut().for_each(|restart| restart.moved.clear());
         Ok(self)
     }

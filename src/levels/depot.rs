@@ -19,7 +19,6 @@ use ckpt_core::capture::lock;
 use ckpt_core::sys::{self, Listener};
 use ckpt_mpi_coord::{Link, Outbox};
 use ckpt_storage::{Invitation, Part, Standing, Writer};
-use nix::sys::prctl::{get_child_subreaper, set_child_subreaper};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
@@ -71,36 +70,23 @@ impl Counter {
     }
 }
 
-/// The depot must be neither the rank's descendant nor in its session, since those are ended with it.
 fn start(listener: Listener, ticket: &Ticket, dir: &JobDir) -> Result<()> {
-    let adopts = get_child_subreaper()?;
-    set_child_subreaper(false)?;
-    let parent = ckpt_restart::fork(|| {
-        ckpt_restart::block_signals();
-        _ = nix::unistd::setsid();
-        _ = ckpt_restart::fork(|| {
-            ckpt_restart::rename(c"ckpt-depot");
-            ckpt_restart::close_all_but(&[listener.as_fd().as_raw_fd()]);
-            let _standard = [(); 3].map(|()| std::fs::File::options().read(true).write(true).open("/dev/null"));
-            // It would take its time from the one rank whose core it has inherited.
-            let mut cores = nix::sched::CpuSet::new();
-            (0..nix::sched::CpuSet::count()).for_each(|core| _ = cores.set(core));
-            _ = nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &cores);
-            match Depot::open(ticket, dir) {
-                Ok(depot) => depot.admit(&listener),
-                Err(error) => {
-                    let refusal = Err::<(), _>(format!("{error:#}"));
-                    for (socket, _) in std::iter::from_fn(|| listener.accept(HEARTBEAT)) {
-                        let mut link = Link::new(socket);
-                        _ = link.inbox.receive::<Call>().and_then(|_| link.outbox.send(&refusal));
-                    }
+    ckpt_restart::detach(c"ckpt-depot", listener.as_fd().as_raw_fd(), || {
+        // It would take its time from the one rank whose core it has inherited.
+        let mut cores = nix::sched::CpuSet::new();
+        (0..nix::sched::CpuSet::count()).for_each(|core| _ = cores.set(core));
+        _ = nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &cores);
+        match Depot::open(ticket, dir) {
+            Ok(depot) => depot.admit(&listener),
+            Err(error) => {
+                let refusal = Err::<(), _>(format!("{error:#}"));
+                for (socket, _) in std::iter::from_fn(|| listener.accept(HEARTBEAT)) {
+                    let mut link = Link::new(socket);
+                    _ = link.inbox.receive::<Call>().and_then(|_| link.outbox.send(&refusal));
                 }
             }
-        });
-    });
-    _ = parent.as_ref().map(|parent| nix::sys::wait::waitpid(*parent, None));
-    set_child_subreaper(adopts)?;
-    parent.map(drop)
+        }
+    })
 }
 
 struct Depot {

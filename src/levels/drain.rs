@@ -104,7 +104,12 @@ impl Drain {
     fn drain(&self, checkpoint: &Checkpoint, heals: bool, is_awaited: bool) -> Result<()> {
         let (began, books, id) = (Instant::now(), self.books.clone(), checkpoint.id());
         self.mover.in_shared(move |_, _| books.publish())?;
+        lock(&self.books.state).drain_times.1 = Some(began).filter(|_| !checkpoint.is_shared);
         let mut moved = self.move_stores(checkpoint, heals);
+        let mut state = lock(&self.books.state);
+        let (longest, timed) = &mut state.drain_times;
+        *longest = timed.take().filter(|_| moved.is_ok()).map_or(*longest, |began| began.elapsed().max(*longest));
+        drop(state);
         // The nodes' depots have ended with their launcher, and nobody else can reach their disks.
         if moved.is_err()
             && is_awaited

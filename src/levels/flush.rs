@@ -7,7 +7,7 @@ use crate::output::Progress;
 use anyhow::{Context, Result, anyhow};
 use ckpt_storage::{Standing, Trust};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -84,21 +84,12 @@ fn gather(dir: &JobDir, checkpoint: &Checkpoint, standing: Standing) -> Result<(
     dir.remove_note(id)
 }
 
-/// Under Slurm, has every node of this allocation flush. Says whether that could be of any use.
+/// Where the scheduler can, has every node of this allocation flush. Says whether that could be of any use.
 pub fn on_allocation(dir: &JobDir, checkpoint: &Checkpoint) -> bool {
     let is_spread = checkpoint.hosts() != [crate::job::owner::host()];
-    let Some(nodes) = std::env::var("SLURM_JOB_NUM_NODES").ok().filter(|_| is_spread) else { return false };
-    let mut command = Command::new("srun");
-    command.args([
-        "--overlap",
-        "--quiet",
-        "--mpi=none",
-        "--cpu-bind=none",
-        "--cpus-per-task=1",
-        "--immediate=60",
-        "--kill-on-bad-exit=0",
-    ]);
-    command.args(["--ntasks-per-node=1", "--nodes", &nodes, "--ntasks", &nodes]).arg(crate::ranks::own_program());
+    let launcher = || ckpt_policy::scheduler::Allocation::here()?.scheduler()?.on_every_node();
+    let Some(mut command) = launcher().filter(|_| is_spread) else { return false };
+    command.arg(crate::ranks::own_program());
     command.arg(&*ROLE.to_string_lossy()).arg(&dir.path).args((dir.access.trust == Trust::Anyone).then_some("--trust"));
     // SAFETY: it only makes a system call.
     unsafe { command.pre_exec(|| Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)) };

@@ -49,6 +49,8 @@ pub(super) struct State {
     /// These are not removed meanwhile.
     pub draining: Vec<CheckpointId>,
     pub is_called_off: bool,
+    /// The longest that a drain has taken, and when the one under way began.
+    pub drain_times: (Duration, Option<Instant>),
 }
 
 impl Books {
@@ -110,7 +112,14 @@ impl Vault {
             let depots = Depots::new(dir, restarted, move |key, step, has_ended_well| {
                 _ = vault.upgrade().map(|vault| spawn("idle", move || vault.idle(key, step, has_ended_well)))
             });
-            let state = State { ledger, record: record.clone(), draining: Vec::new(), is_called_off: false }.into();
+            let state = State {
+                ledger,
+                record: record.clone(),
+                draining: Vec::new(),
+                is_called_off: false,
+                drain_times: Default::default(),
+            }
+            .into();
             let books = Arc::new(Books { dir: dir.clone(), lease, depots, state, publishing: Mutex::default() });
             let drain = dir.levels.has_local().then(|| (sender, mover.clone()));
             Self {
@@ -146,6 +155,12 @@ impl Vault {
             }
             _ => self.books.dismiss(key, has_ended_well),
         }
+    }
+
+    /// One that is under way counts with what it has taken so far.
+    pub fn slowest_drain(&self) -> Duration {
+        let (longest, began) = lock(&self.books.state).drain_times;
+        began.map_or(longest, |began| began.elapsed().max(longest))
     }
 
     pub fn next_id(&self) -> CheckpointId {

@@ -110,6 +110,12 @@ impl<'a> Conductor<'a> {
         self.answer()
     }
 
+    /// The memory of the ranks that answer at once.
+    pub fn weigh(&self) -> u64 {
+        self.order(Order::Weigh);
+        self.answer_within(TRY).ok().flatten().map_or(0, |report| report.totals.memory_bytes)
+    }
+
     /// Fails once the checkpoint has waited for too long.
     fn wait_for(&self, awaited: &str) -> Result<()> {
         ensure!(self.began.elapsed() < PATIENCE, "after {} s, {awaited}", PATIENCE.as_secs());

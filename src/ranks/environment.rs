@@ -1,7 +1,9 @@
 //! The variables by which launchers, schedulers and MPI libraries are told things.
 
+use ckpt_abi::settings::Renewals;
 use ckpt_core::types::BytePath;
 use ckpt_mpi_coord::library::Greeting;
+use minicbor::{Decode, Encode};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::RawFd;
@@ -16,6 +18,17 @@ const SIZES: [&str; 5] = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TA
 /// These describe an allocation, and go with it.
 const ALLOCATION: [&str; 11] =
     ["SLURM", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "NSLOTS", "NHOSTS", "JOB_ID", "TMPDIR", "HOSTNAME"];
+/// Of those, these say which work the job is to do.
+#[rustfmt::skip]
+const LASTING: [&str; 11] = [
+    "SLURM_ARRAY_", "SLURM_SUBMIT_", "SLURM_JOB_NAME", "SGE_TASK_", "SGE_O_", "SGE_CWD_PATH", "PBS_O_", "PBS_ARRAY",
+    "PBS_JOBNAME", "LSB_JOBINDEX", "LSB_JOBNAME",
+];
+const HOST_LISTS: [&str; 5] =
+    ["SLURM_JOB_NODELIST", "SLURM_NODELIST", "PBS_NODEFILE", "PE_HOSTFILE", "LSB_DJOB_HOSTFILE"];
+/// So many values of later sites are remembered, and so many of each variable are renewed in a new program.
+const REMEMBERED: usize = 256;
+const VALUES: usize = 12;
 /// These choose a transport, among other things.
 const TUNING: [&str; 11] =
     ["OMPI_", "PRTE_", "PMIX_MCA_", "UCX_", "FI_", "PSM", "I_MPI_", "MPIR_", "MPICH_", "HYDRA_", "MV2_"];
@@ -58,15 +71,72 @@ pub fn of_site() -> Variables {
         .collect()
 }
 
-/// Brings what the job has inherited from its first site up to date. What it has set itself stays.
-pub fn move_to_site(variables: &mut Variables, then: &Variables) {
-    let now = of_site();
-    for name in then.keys().chain(now.keys()) {
-        match now.get(name) {
-            _ if variables.get(name) != then.get(name) => {}
-            Some(value) => _ = variables.insert(name.clone(), value.clone()),
-            None if is_among(name.as_os_str(), &ALLOCATION) => _ = variables.remove(name),
-            None => {}
+/// What the variables of the site have been in a job's attempts.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Sites {
+    #[n(0)]
+    first: Variables,
+    /// Other values since, the newest last.
+    #[n(1)]
+    later: Vec<(BytePath, BytePath)>,
+}
+
+impl Sites {
+    pub fn new() -> Self {
+        Self { first: of_site(), later: Vec::new() }
+    }
+
+    pub fn visit(&mut self) {
+        let now = of_site();
+        self.later.retain(|(name, value)| now.get(name) != Some(value));
+        self.later.extend(now.into_iter().filter(|(name, value)| self.first.get(name) != Some(value)));
+        self.later.drain(..self.later.len().saturating_sub(REMEMBERED));
+    }
+
+    /// The first, and then the newest.
+    fn values<'a>(&'a self, name: &'a BytePath) -> impl Iterator<Item = &'a BytePath> {
+        let later = self.later.iter().rev().filter(move |(other, _)| other == name).map(|(_, value)| value);
+        self.first.get(name).into_iter().chain(later)
+    }
+
+    /// Brings what a launcher has inherited from earlier sites up to date. What the job has set itself stays.
+    pub fn renew_launch(&self, variables: &mut Variables, words: &mut [BytePath]) {
+        let mut now = of_site();
+        now.retain(|name, _| !is_among(name.as_os_str(), &LASTING));
+        let names = self.first.keys().chain(self.later.iter().map(|(name, _)| name));
+        for name in names.filter(|name| !is_among(name.as_os_str(), &LASTING)) {
+            let is_inherited = variables
+                .get(name)
+                .map_or(!self.first.contains_key(name), |value| self.values(name).any(|old| old == value));
+            match now.get(name) {
+                _ if !is_inherited => {}
+                Some(value) => _ = variables.insert(name.clone(), value.clone()),
+                None if is_among(name.as_os_str(), &ALLOCATION) => _ = variables.remove(name),
+                None => {}
+            }
+        }
+        // A shell has put the value of a variable such as `PBS_NODEFILE` on the command line.
+        let lists = || now.iter().filter(|(name, _)| HOST_LISTS.iter().any(|list| name.as_os_str() == *list));
+        for place in 1..words.len() {
+            let word = words[place].to_string_lossy().into_owned();
+            let (option, start) =
+                word.split_once('=').map_or((words[place - 1].to_string_lossy().into_owned(), 0), |(option, _)| {
+                    (option.into(), option.len() + 1)
+                });
+            let renewed = lists().find(|(name, _)| self.values(name).any(|old| old.as_os_str() == &word[start..]));
+            if let Some((_, value)) = renewed.filter(|_| crate::job::is_placement(&option)) {
+                words[place] = (&[word[..start].as_ref(), value.as_os_str()].join(OsStr::new(""))).into();
+            }
+        }
+    }
+
+    /// The same for other programs that the job starts. They lose no variable, and keep the `TMPDIR` that has their files.
+    pub fn renewals(&self, renewals: &mut Renewals) {
+        let is_renewed = |name: &OsStr| is_among(name, &ALLOCATION) && !is_among(name, &LASTING) && name != "TMPDIR";
+        for (name, now) in of_site().iter().filter(|(name, _)| is_renewed(name.as_os_str())) {
+            let entry = |value: &BytePath| [name.as_os_str().as_bytes(), value.as_os_str().as_bytes()].join(&b'=');
+            let old: Vec<_> = self.values(name).filter(|old| *old != now).take(VALUES).map(entry).collect();
+            _ = (!old.is_empty()).then(|| renewals.add(old.iter().map(Vec::as_slice), &entry(now)));
         }
     }
 }

@@ -4,12 +4,16 @@
 use super::protocol::Ticket;
 use super::tree::Way;
 use super::{environment, network, rank, steps};
+use crate::batch::Line;
 use crate::job::JobDir;
+use crate::job::lines::{Sign, Signpost};
 use crate::job::owner::Owner;
 use anyhow::{Result, bail};
+use ckpt_core::proc;
 use ckpt_core::sys::Listener;
 use ckpt_storage::Trust;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::unistd::Pid;
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -17,12 +21,34 @@ use std::time::{Duration, Instant};
 
 /// How long rank 0 may take to claim the directory, and to write the ticket after it has been seen there.
 const PATIENCE: Duration = Duration::from_secs(60);
+const ALONE: &str = "rank 0 has not started the job in this directory; all ranks need the same --dir, and independent tasks need `srun --mpi=none`";
 const STALE: Duration = Duration::from_secs(10);
 const POLLS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(500)];
+
+/// Variables that tell one launch from the next, and are the same in all its ranks.
+const LAUNCH_NAMES: [&str; 4] = ["PMIX_NAMESPACE", "I_MPI_HYDRA_UUID", "PALS_APID", "SLURM_STEP_ID"];
+/// Rank 0 may have to wait for the directory's last owner.
+const SIGN_PATIENCE: Duration = Duration::from_secs(15 * 60);
 
 /// This process's rank, if it is one of several.
 pub fn rank() -> Option<u32> {
     environment::mpi_place().filter(|(_, ranks)| *ranks > 1).map(|(rank, _)| rank)
+}
+
+/// Under a scheduler, what a line does depends on the lines before it, so rank 0 tells the others. `first` is where the
+/// line's identity leads.
+pub fn signpost(first: &Path, line: Option<&Line>) -> Option<Signpost> {
+    let allocation = &line.filter(|line| line.allocation.is_batch && rank().is_some())?.allocation;
+    let of_hydra = || {
+        proc::ancestors(Pid::this()).find_map(|process| {
+            let words = proc::read(process, "cmdline").ok()?;
+            let port = words.split(|byte| *byte == 0).skip_while(|word| *word != b"--control-port").nth(1)?;
+            Some(String::from_utf8_lossy(port).into_owned())
+        })
+    };
+    let launch = of_hydra().or_else(|| LAUNCH_NAMES.into_iter().find_map(|name| std::env::var(name).ok()))?;
+    let restarts = std::env::var("SLURM_RESTART_COUNT").unwrap_or_default();
+    Some(Signpost::new(first, allocation, &format!("{restarts} {launch}")))
 }
 
 /// In rank 0: keeps the launcher's descriptors from the job, and gives those that its rank needs.
@@ -61,9 +87,34 @@ fn await_turn(name: Option<&Path>) -> (Option<Listener>, bool) {
     (None, has_waited)
 }
 
+fn await_sign(signpost: &Signpost) -> Result<Sign> {
+    let (began, mut pause) = (Instant::now(), POLLS[0]);
+    loop {
+        match signpost.read() {
+            Some(sign) => return Ok(sign),
+            None if began.elapsed() > if signpost.has_place() { SIGN_PATIENCE } else { PATIENCE } => bail!(ALONE),
+            None => std::thread::sleep(pause),
+        }
+        pause = (pause * 5 / 4).min(POLLS[1]);
+    }
+}
+
 /// In the other ranks. With `skips_finished`, rank 0 may find that there is nothing to do.
-pub fn follow(name: Option<&Path>, trust: Trust, command: &[OsString], skips_finished: bool) -> Result<u8> {
+pub fn follow(
+    name: Option<&Path>,
+    trust: Trust,
+    command: &[OsString],
+    skips_finished: bool,
+    signpost: Option<Signpost>,
+) -> Result<u8> {
     let (lookout, mut has_seen_owner) = await_turn(name);
+    let shown = match signpost.as_ref().map(await_sign).transpose()? {
+        Some(Sign::Exit(status)) => return Ok(status),
+        Some(Sign::RunIn(dir)) => Some(dir),
+        None => None,
+    };
+    let (name, skips_finished) = (shown.as_deref().or(name), skips_finished && shown.is_none());
+    has_seen_owner |= shown.is_some();
     let (mut alive_at, mut pause, mut locked_out_at) = (Instant::now(), POLLS[0], None);
     loop {
         if let Ok(dir) = JobDir::open(name, trust) {
@@ -92,9 +143,7 @@ pub fn follow(name: Option<&Path>, trust: Trust, command: &[OsString], skips_fin
             }
         }
         if alive_at.elapsed() > PATIENCE {
-            bail!(
-                "rank 0 has not started the job in this directory; all ranks need the same --dir, and independent tasks need `srun --mpi=none`"
-            );
+            bail!(ALONE);
         }
         std::thread::sleep(pause);
         pause = (pause * 5 / 4).min(POLLS[1]);

@@ -137,13 +137,19 @@ pub enum Order {
     Rebuild,
     #[n(11)]
     Go,
+    /// The report has the memory that the ranks hold.
+    #[n(12)]
+    Weigh,
+    /// No checkpoint comes of a signal that ranks hold back.
+    #[n(13)]
+    Release,
 }
 
 impl Order {
     pub fn is_answered(&self) -> bool {
         match self {
             Self::Settle(instruction) => instruction.is_answered(),
-            Self::Abandon(_) | Self::Go => false,
+            Self::Abandon(_) | Self::Go | Self::Release => false,
             _ => true,
         }
     }
@@ -263,6 +269,9 @@ pub enum News {
     /// No checkpoint can be restarted any more.
     #[n(4)]
     Unprotected(#[n(0)] String),
+    /// It has had a signal that may announce the end of the scheduler's job.
+    #[n(5)]
+    Signalled,
 }
 
 #[derive(Clone, Encode, Decode, serde::Serialize, serde::Deserialize)]

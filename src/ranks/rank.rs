@@ -32,13 +32,13 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-/// How long a `SIGTERM` is held back, in case the first supervisor has had one too and asks for a checkpoint.
-const HOLD: Duration = Duration::from_millis(300);
+/// How long a `SIGTERM` is held back if the first supervisor does not say what to do with it.
+const HOLD: Duration = Duration::from_secs(30);
+const LAST_WORD: Duration = Duration::from_millis(300);
 /// A rank that is ended for another's failure leaves the launcher this long to notice that one first.
 const DEFERENCE: Duration = Duration::from_secs(2);
 
@@ -179,6 +179,7 @@ impl Member {
 
     pub fn preload(&self, notices: &Listener) -> Result<Preload> {
         let mut preload = Preload::new(notices.token, &self.ticket.job.home)?;
+        preload.settings.warning = crate::batch::warning() as u64;
         (preload.diverts_launchers, preload.settings.journals) = (false, self.ticket.segment.is_some().into());
         preload.follow(&PathMap::from(&self.ticket.job.moves[..])).map(|()| preload)
     }
@@ -292,8 +293,13 @@ impl Rank {
     fn run(&self) -> Result<u8> {
         let (Self { member, watch, .. }, mut checkpointer) = (self, Checkpointer::default());
         loop {
-            match member.next(if watch.terminating.load(Relaxed) { HOLD } else { Duration::MAX }) {
-                None => watch.pass_on_termination(),
+            match member.next(if watch.is_terminating() { HOLD } else { Duration::MAX }) {
+                Some(Event::Terminate) if lock(&member.parent).is_some() => member.hub.tell(News::Signalled),
+                None | Some(Event::Terminate | Event::Order(_, Order::Release)) => watch.pass_on_termination(),
+                Some(Event::Order(_, Order::Weigh)) => member.answer(Report {
+                    totals: Totals { memory_bytes: watch.job.weigh(), ..Totals::default() },
+                    ..Report::default()
+                }),
                 Some(Event::Order(_, Order::Prepare(plan))) => match self.save(&mut checkpointer, plan) {
                     Ok(()) if plan.stops => {
                         end_descendants();
@@ -326,7 +332,7 @@ impl Rank {
     fn end(&self, status: Option<ExitStatus>) -> ! {
         let (Self { member, watch, .. }, status) = (self, status.unwrap_or(ExitStatus::from_raw(libc::SIGKILL)));
         // The shim's last word may still be on its way.
-        member.hub.await_libraries(HOLD);
+        member.hub.await_libraries(LAST_WORD);
         // An MPI launcher must hear of a failure at once, since the other ranks may be waiting for this one.
         let is_orderly = |code: &i32| {
             !member.hub.has_unfinalized_library()
@@ -351,9 +357,7 @@ impl Rank {
         let depot = member.depot.as_ref().context("it has no depot")?;
         let turn = Turn { rank: self, sharers: plan.sharers, annex: Mutex::default() };
         let commit = |writer: Writer, Taken { mut image, pause }| {
-            if plan.answers_sigterm {
-                image.forget_termination()?;
-            }
+            watch.forget_termination(&mut image, plan)?;
             image.annex = Some(minicbor::to_vec(&*lock(&turn.annex))?.into());
             let totals = Totals::of(&image, pause);
             depot.hand_in(plan, Ok(writer.finish(member.rank, &image.encode()?)?))?;

@@ -3,7 +3,7 @@
 //!
 //! Its standard input leads to the stand-in, and its standard output to the supervisor.
 
-use super::environment::{self, MPI_RANKS, SLURM_RANK, Variables};
+use super::environment::{self, MPI_RANKS, SLURM_RANK, Sites};
 use super::stand_in::Call;
 use crate::job::Launcher;
 use crate::output::alert;
@@ -36,9 +36,8 @@ pub struct Commission {
     pub trap: BytePath,
     #[n(3)]
     pub tuning: BytePath,
-    /// The variables of the site where the job began.
     #[n(4)]
-    pub first_site: Variables,
+    pub sites: Sites,
     #[n(5)]
     pub is_resumed: bool,
 }
@@ -73,7 +72,7 @@ impl Commission {
             }
         }
         let variables = &mut call.variables;
-        environment::move_to_site(variables, &self.first_site);
+        self.sites.renew_launch(variables, &mut call.words);
         MPI_RANKS.into_iter().chain([SLURM_RANK]).for_each(|name| _ = variables.remove(&name.into()));
         environment::append(variables, "LD_PRELOAD", ":", self.trap.as_os_str());
         environment::append(variables, "OMPI_MCA_mca_base_envar_file_prefix", ",", self.tuning.as_os_str());

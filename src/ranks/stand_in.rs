@@ -13,14 +13,16 @@ use ckpt_core::sys;
 use ckpt_core::types::BytePath;
 use ckpt_mpi_coord::Link;
 use minicbor::{Decode, Encode};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::SigSet;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The first message: the step, if it has been given one, and the launcher's name. The answer is the step.
 pub type Hello = (Option<StepId>, BytePath);
@@ -73,14 +75,39 @@ impl Call {
     }
 }
 
+type Attach = extern "C" fn(u32) -> i32;
+
+fn agent() -> Option<Attach> {
+    // SAFETY: the agent's function has this type.
+    unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"ckpt_agent_attach".as_ptr())) }
+}
+
+pub fn has_agent() -> bool {
+    agent().is_some()
+}
+
 fn attach() -> Option<OwnedFd> {
-    type Attach = extern "C" fn(u32) -> i32;
-    // SAFETY: the agent's function has this type, and makes a descriptor.
-    unsafe {
-        let attach: Option<Attach> =
-            std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"ckpt_agent_attach".as_ptr()));
-        sys::adopt(attach?(STEP)).ok()
+    // SAFETY: it makes a descriptor.
+    unsafe { sys::adopt(agent()?(STEP)).ok() }
+}
+
+/// A bit for each signal that has been caught, and has yet to be passed on.
+static CAUGHT: AtomicU64 = AtomicU64::new(0);
+
+/// The agent can hold back the signals that end a scheduler's job only from a handler. Gives the mask that lets them in.
+fn catch_fatal_signals(mut mask: SigSet) -> Result<SigSet> {
+    extern "C" fn note(signal: i32) {
+        CAUGHT.fetch_or(1 << signal, Relaxed);
     }
+    for fatal in [Signal::SIGTERM, Signal::SIGUSR2] {
+        // SAFETY: the handler only changes an atomic word.
+        match unsafe { signal(fatal, SigHandler::Handler(note)) }? {
+            // SAFETY: the launcher is to inherit this.
+            SigHandler::SigIgn => _ = unsafe { signal(fatal, SigHandler::SigIgn) },
+            _ => mask.remove(fatal),
+        }
+    }
+    Ok(mask)
 }
 
 pub fn run(file: &OsString, words: &[OsString]) -> Result<u8> {
@@ -89,6 +116,7 @@ pub fn run(file: &OsString, words: &[OsString]) -> Result<u8> {
     // The terminal stops the launcher itself, and this process must stop with it for the shell to notice.
     [nix::sys::signal::SIGTSTP, nix::sys::signal::SIGCONT].into_iter().for_each(|signal| passed.remove(signal));
     passed.thread_block()?;
+    let passed = catch_fatal_signals(passed)?;
     let (signals, mut step) = (SignalFd::with_flags(&passed, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?, None);
     loop {
         let Link { mut inbox, mut outbox } = Link::new(attach().context("the job's supervisor has gone")?);
@@ -101,13 +129,18 @@ pub fn run(file: &OsString, words: &[OsString]) -> Result<u8> {
         }
         loop {
             let mut sources = [inbox.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            _ = poll(&mut sources, PollTimeout::NONE);
+            _ = ppoll(&mut sources, None, Some(passed));
             if sources[0].any() == Some(true) {
                 break;
             }
             // What the terminal sends has reached the launcher too.
             let signal = signals.read_signal()?.filter(|signal| signal.ssi_code != libc::SI_KERNEL);
-            _ = signal.map(|signal| outbox.send(&signal.ssi_signo));
+            let caught = CAUGHT.swap(0, Relaxed);
+            let numbers = signal
+                .map(|signal| signal.ssi_signo)
+                .into_iter()
+                .chain((1..32).filter(|number| caught >> number & 1 != 0));
+            numbers.for_each(|number| _ = outbox.send(&number));
         }
         if let Ok(status) = inbox.receive() {
             super::end_like(ExitStatus::from_raw(status));

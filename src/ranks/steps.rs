@@ -1,6 +1,6 @@
 //! The launches that are under way in a job, as its first supervisor knows them.
 
-use super::environment::{self, MPI_RANKS, SLURM_RANK, Variables};
+use super::environment::{self, MPI_RANKS, SLURM_RANK, Sites};
 use super::hub::Hub;
 use super::protocol::{Facts, Failure, News, Place, Report, Resumption, Ticket, Up};
 use super::runner::{self, Commission};
@@ -8,7 +8,9 @@ use super::stand_in::Hello;
 use super::tree::Doors;
 use crate::job::{JobDir, Launcher, SavedStep, StepId};
 use crate::levels::depots::Depots;
+use crate::supervisor::Event;
 use anyhow::{Context, Result};
+use ckpt_abi::settings::Settings;
 use ckpt_core::capture::lock;
 use ckpt_core::types::BytePath;
 use ckpt_core::witness::{Legacy, Witness};
@@ -26,6 +28,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Condvar, Mutex};
 
 /// The ticket of a step whose ranks were started around ckpt, and look for it by this name.
@@ -39,7 +42,8 @@ pub struct Steps {
     dir: JobDir,
     depots: Arc<Depots>,
     facts: Facts,
-    first_site: Variables,
+    sites: Sites,
+    settings: Settings,
     /// The descriptors of a launcher that stands outside, for its rank 0.
     channels: Vec<OwnedFd>,
 }
@@ -56,6 +60,8 @@ pub struct Board {
     pub legacies: Vec<Legacy>,
     /// The inputs that restored ranks have found changed.
     pub changed: Vec<PathBuf>,
+    /// Whether some rank holds a signal back until it is told what to do with it.
+    pub is_signalled: bool,
     /// How the next new step is launched.
     pub launcher: Launcher,
 }
@@ -119,28 +125,30 @@ impl Step {
                 }
             }
             News::Ended(rank, status, legacy) => (self.ended.push((rank, status)), legacies.push(legacy)).0,
-            News::Failed(_) | News::Unprotected(_) => {}
+            News::Failed(_) | News::Unprotected(_) | News::Signalled => {}
         }
         None
     }
 }
 
 impl Steps {
-    /// `alarm` is told why no checkpoint can be restarted any more, or nothing when the job cannot go on.
     pub fn new(
         (dir, depots): (JobDir, Arc<Depots>),
-        (facts, first_site): (Facts, Variables),
+        (facts, sites, settings): (Facts, Sites, Settings),
         (board, channels): (Board, Vec<OwnedFd>),
-        alarm: impl Fn(Option<String>) + Send + Sync + 'static,
+        events: Sender<Event>,
     ) -> Self {
         let board = Arc::new((Mutex::new(board), Condvar::new()));
         let (shared, files) = (board.clone(), dir.steps());
         let hub = Hub::new(environment::greeting(0, (0, 1)), move |message| {
-            let Board { steps, report, failure, legacies, changed, .. } = &mut *lock(&shared.0);
+            let Board { steps, report, failure, legacies, changed, is_signalled, .. } = &mut *lock(&shared.0);
             match message {
                 Up::Report(wave, whole) => *report = Some((wave, whole)),
-                Up::News(_, News::Failed(cause)) => (failure.get_or_insert(cause), alarm(None)).1,
-                Up::News(_, News::Unprotected(cause)) => alarm(Some(cause)),
+                Up::News(_, News::Failed(cause)) => _ = (failure.get_or_insert(cause), events.send(Event::Failed)),
+                Up::News(_, News::Unprotected(cause)) => _ = events.send(Event::Unprotected(cause)),
+                Up::News(_, News::Signalled) => {
+                    _ = (!std::mem::replace(is_signalled, true)).then(|| events.send(Event::RankSignalled))
+                }
                 Up::News(id, news) => {
                     let places = steps
                         .get_mut(&id)
@@ -150,7 +158,7 @@ impl Steps {
             }
             shared.1.notify_all();
         });
-        Self { hub, board, dir, depots, facts, first_site, channels }
+        Self { hub, board, dir, depots, facts, sites, settings, channels }
     }
 
     pub fn board(&self) -> std::sync::MutexGuard<'_, Board> {
@@ -199,7 +207,7 @@ impl Steps {
 
     /// A place that every node sees, and that `LD_PRELOAD` can name.
     fn library_place(&self) -> Result<PathBuf> {
-        let cache = std::env::home_dir().map(|home| home.join(".cache/ckpt"));
+        let cache = ckpt_policy::state_directory();
         let is_fit = |place: &PathBuf| {
             !place.as_os_str().as_bytes().iter().any(|byte| b" :,$".contains(byte))
                 && private::create_dir(place).is_ok()
@@ -245,7 +253,7 @@ impl Steps {
             .into_iter()
             .chain(marks.iter().map(String::as_bytes))
             .collect();
-        write_plain(&trap, &ckpt_core::agent::for_launcher(&words)?)?;
+        write_plain(&trap, &ckpt_core::agent::for_launcher(&words, &self.settings)?)?;
         write_plain(&tuning, b"-x LD_PRELOAD\n")?;
         doors.admit(self.hub.clone(), is_complete)?;
 
@@ -264,10 +272,9 @@ impl Steps {
             .steps
             .entry(id)
             .and_modify(|step| step.processes = Some([stand_in, Pid::from_raw(runner.id() as i32)]));
-        let ([ticket, trap, tuning], first_site) =
-            ([&path, &trap, &tuning].map(BytePath::from), self.first_site.clone());
+        let ([ticket, trap, tuning], sites) = ([&path, &trap, &tuning].map(BytePath::from), self.sites.clone());
         let mut runners = Link::new(ours.into());
-        _ = runners.outbox.send(&Commission { launcher, ticket, trap, tuning, first_site, is_resumed });
+        _ = runners.outbox.send(&Commission { launcher, ticket, trap, tuning, sites, is_resumed });
         let status = runners.inbox.receive().unwrap_or(libc::SIGKILL);
         _ = runner.wait();
         Ok(ExitStatus::from_raw(status))

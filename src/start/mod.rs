@@ -1,10 +1,13 @@
 //! Decides whether a job starts, continues or is left alone, and hands it to the supervisor.
 
+mod place;
 mod resume;
 
 use crate::arguments::{Earlier, Options, Restart, Run};
+use crate::batch::Line;
+use crate::job::lines::{self, Sign, Turn};
 use crate::job::owner::Lease;
-use crate::job::{Identity, JobDir, Launcher, Ledger, Record};
+use crate::job::{Ending, Identity, JobDir, Launcher, Ledger, Record};
 use crate::output::{self, detail, event};
 use crate::ranks::outside;
 use crate::supervisor::{self, Cast, FallBack, Sockets, Supervised};
@@ -18,12 +21,14 @@ use ckpt_core::journal::Recorder;
 use ckpt_core::types::PathMap;
 use ckpt_core::witness::Witness;
 use ckpt_restart::{Birthright, Command};
+use place::Place;
 use resume::Resume;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
 /// What they start has its own mounts and namespaces, which a restart could not make again.
@@ -31,7 +36,7 @@ const CONTAINER_RUNTIMES: [&str; 9] =
     ["apptainer", "singularity", "docker", "podman", "podman-hpc", "ch-run", "shifter", "enroot", "sarus"];
 
 /// A directory that this process owns, and all that a job in it needs before it runs.
-struct Attempt {
+struct Attempt<'a> {
     dir: JobDir,
     lease: Lease,
     sockets: Sockets,
@@ -39,17 +44,35 @@ struct Attempt {
     began: Instant,
     /// If a launcher has started this process as rank 0 of several: its descriptors.
     outside: Option<Vec<OwnedFd>>,
+    place: &'a Place,
+    turn: Turn,
 }
 
-impl Attempt {
-    fn begin(dir: JobDir, options: &Options) -> Result<Self> {
+impl<'a> Attempt<'a> {
+    fn begin(dir: JobDir, options: &Options, place: &'a Place) -> Result<Self> {
         output::set_verbose(options.verbose()?);
         let (began, birthright, sockets) = (Instant::now(), Birthright::set_aside()?, Sockets::new()?);
         supervisor::hold_signals()?;
         let lease = Lease::take(&dir, Some(sockets.control.token))?;
         _ = std::fs::remove_dir_all(dir.steps());
         let outside = outside::rank().map(|_| outside::take_channels()).transpose()?;
-        Ok(Self { lease, dir, sockets, birthright, began, outside })
+        let turn = place.in_script().map_or_else(Turn::default, |allocation| Turn::of(&dir, allocation));
+        Ok(Self { lease, dir, sockets, birthright, began, outside, place, turn })
+    }
+
+    /// Whether this line had the run when its scheduler's job last ran.
+    fn is_requeued(&self, record: &Record) -> bool {
+        let is_requeued = record.is_requeued_into(self.place.allocation()) && !self.turn.is_later();
+        _ = is_requeued.then(|| self.place.commit());
+        is_requeued || self.place.falls_back_in.is_some()
+    }
+
+    /// The job is about to run.
+    fn announce(&self) -> Result<()> {
+        self.turn.take(&self.dir)?;
+        _ = self.place.line.as_ref().map(|line| line.begin(&self.dir, self.sockets.notices.token));
+        self.place.show(Sign::RunIn(self.dir.path.clone()));
+        Ok(())
     }
 
     fn witness(&self, record: &Record) -> Witness {
@@ -58,6 +81,8 @@ impl Attempt {
 
     fn preload(&self, record: &Record) -> Result<Preload> {
         let mut preload = Preload::new(self.sockets.notices.token, &record.identity.directory)?;
+        preload.settings.warning = crate::batch::warning() as u64;
+        record.sites.renewals(&mut preload.settings.renewals);
         preload.follow(&record.map(0)).map(|()| preload)
     }
 
@@ -66,18 +91,22 @@ impl Attempt {
             (Record::new(identity), run.options.access.key_file.as_deref().map(ckpt_storage::Key::read).transpose()?);
         // A misspelt command must not cost the earlier run its checkpoints.
         let exists = record.identity.program().is_some();
+        if exists {
+            self.turn.make_room(&self.dir)?;
+            self.announce()?;
+        }
         if let Some(earlier @ 1..) = exists.then(|| self.dir.clear()).transpose()? {
             event(format_args!("starting over; gave up the {earlier} checkpoints of the earlier run"));
         }
         self.dir.set_key(key);
-        record.begin_attempt(&run.options, &self.dir)?;
+        record.begin_attempt(&run.options, &self.dir, self.place.allocation())?;
         self.dir.follow(&record);
         if exists {
             self.dir.write_record(&record)?;
         }
         let ledger = self.dir.ledger()?;
         let mut witness = self.witness(&record);
-        record.identity.named_files().for_each(|file| witness.reading(&file, false));
+        record.identity.named_files().iter().for_each(|file| witness.reading(file, false));
         self.lease.touching_files()?;
         let (mut cast, stand_in) = (Cast::default(), OsStr::from_bytes(ckpt_abi::mpi::STAND_IN.to_bytes()));
         let words: Vec<OsString> =
@@ -103,7 +132,10 @@ impl Attempt {
 
     fn supervise(self, past: (Record, Ledger), supervised: Supervised, cast: Cast) -> Result<u8> {
         let (is_outside, channels) = (self.outside.is_some(), self.outside.unwrap_or_default());
-        match supervisor::supervise(self.dir, self.lease, self.sockets, past, (supervised, Cast { channels, ..cast })) {
+        let (path, job, clock) =
+            (self.dir.path.clone(), (supervised, Cast { channels, ..cast }), (self.place.line.clone(), self.began));
+        self.place.commit();
+        match supervisor::supervise(self.dir, self.lease, self.sockets, past, job, clock) {
             Err(error) if error.is::<FallBack>() && is_outside => Err(error.context("start the ranks again")),
             // A restart needs a process with one thread.
             Err(error) if error.is::<FallBack>() => {
@@ -113,6 +145,7 @@ impl Attempt {
                 Err(std::process::Command::new("/proc/self/exe")
                     .arg0(arguments.next().unwrap_or_default())
                     .args(arguments)
+                    .env(place::FALLS_BACK_IN, path)
                     .exec()
                     .into())
             }
@@ -121,26 +154,30 @@ impl Attempt {
     }
 
     /// Leaves a finished job's files as it left them, though the shell may have just truncated its output.
-    fn skip(&self, record: &Record) -> Result<u8> {
-        let store = self.dir.outputs();
+    fn skip(&self, dir: &JobDir, record: &Record) -> Result<u8> {
+        let (store, is_requeued) = (dir.outputs(), self.is_requeued(record));
+        if !record.has_finished() {
+            let status = record.ending.unwrap_or(Ending::Killed(libc::SIGKILL as u8)).exit_status();
+            event(format_args!("this line has already ended with status {status}, and later ones have run since"));
+            return self.turn.take(&self.dir).map(|()| status);
+        }
+        let excuses = self.place.line.as_ref().filter(|_| is_requeued).map(|line| line.excuses());
+        let excused = |file: &Path| excuses.as_ref().is_some_and(|excuses| excuses(file));
         let id = store.ids()?.pop().context(
             "the job has finished, but what it read and wrote was not recorded; use --fresh to run it again",
         )?;
-        let reader = ckpt_storage::Reader::open(
-            &vec![std::sync::Arc::new(store.clone()) as _],
-            &store.label(id)?,
-            0,
-            &self.dir.access,
-        )?;
+        let reader =
+            ckpt_storage::Reader::open(&vec![Arc::new(store.clone()) as _], &store.label(id)?, 0, &dir.access)?;
         let (image, mut aside) = (Image::decode(reader.body())?, Aside::new(self.dir.kept(record.attempts)));
         let loader = Loader { contents: &image.contents, reader: &reader, meter: &Meter::default() };
         refuse_changes(
-            &put_back_outputs(&image.files, loader, &Inherited::all()?, &mut aside)?,
+            &put_back_outputs(&image.files, loader, &Inherited::all()?, &excused, &mut aside)?,
             "--fresh runs the job again",
         )?;
         aside.note().into_iter().for_each(output::alert);
-        event(format_args!("the job in {} has finished; --fresh runs it again", self.dir.name.display()));
-        Ok(0)
+        let hint = if is_requeued { "" } else { "; --fresh runs it again" };
+        event(format_args!("the job in {} has finished{hint}", self.dir.name.display()));
+        self.turn.take(&self.dir).map(|()| 0)
     }
 }
 
@@ -159,66 +196,114 @@ pub fn judge_changes(files: &[PathBuf], refuses: bool) -> Result<()> {
 }
 
 /// `ckpt-run`. Gives the exit status.
-pub fn run(run: Run) -> Result<u8> {
+pub fn run(run: Run, line: Option<Arc<Line>>) -> Result<u8> {
     let program = Path::new(&run.command[0]).file_name().unwrap_or_default().to_string_lossy();
     ensure!(
         !CONTAINER_RUNTIMES.contains(&&*program),
         "a container cannot be saved from outside; put ckpt-run inside it: {program} ... ckpt-run -- COMMAND"
     );
-    let (identity, wish) = (Identity::here(&run.command)?, run.earlier()?);
-    let name = run.dir.clone().unwrap_or_else(|| JobDir::default_for(&identity));
+    let (identity, wish, trust) = (Identity::here(&run.command)?, run.earlier()?, run.options.access.trust()?);
+    let first = run.dir.clone().unwrap_or_else(|| JobDir::default_for(&identity));
+    let place = Place::new(line, &first);
     if outside::rank().is_some_and(|rank| rank > 0) {
-        return outside::follow(Some(&name), run.options.access.trust()?, &run.command, wish == Earlier::Resume);
+        return outside::follow(Some(&first), trust, &run.command, wish == Earlier::Resume, place.signpost);
     }
-    let mut attempt = Attempt::begin(JobDir::create(&name, run.options.access.trust()?)?, &run.options)?;
-    let (name, has_checkpoints) = (name.display(), !attempt.dir.ledger()?.entries.is_empty());
-    let earlier = match attempt.dir.record() {
-        _ if wish == Earlier::GiveUp => None,
-        Ok(None) if has_checkpoints => bail!("the checkpoints in {name} are damaged; --fresh gives them up"),
-        record => record?,
-    };
-    let Some(earlier) =
-        earlier.filter(|earlier| if earlier.has_finished() { wish == Earlier::Resume } else { has_checkpoints })
-    else {
-        return attempt.launch(&run, identity);
-    };
-    ensure!(
-        wish == Earlier::Resume,
-        "{name} holds checkpoints of an earlier run; add --resume to continue it, or --fresh to start over"
-    );
-    attempt.dir.unlock(run.options.access.key_file.as_deref())?;
-    let earlier = attempt.dir.record()?.unwrap_or(earlier);
-    if let Some(how) = identity.difference(&earlier.identity) {
-        bail!("{name} belongs to another job: {how}; use another --dir, or --fresh to give that job up");
-    }
-    if earlier.has_finished() {
-        return attempt.skip(&earlier);
-    }
-    // The line may name other hosts than before.
-    let launcher =
-        identity.starts_with_launcher().then(|| Launcher::Line(run.command.iter().map(Into::into).collect()));
-    Resume { from: None, moved: PathMap::default(), refuses_changes: true, launcher }.go(attempt, earlier, &run.options)
+    place.conclude(|| {
+        let numbered = place
+            .in_script()
+            .filter(|_| run.dir.is_none())
+            .map(|allocation| lines::numbered(&first, allocation, wish == Earlier::Resume, trust));
+        let name = numbered
+            .transpose()?
+            .or(place.falls_back_in.clone().filter(|_| run.dir.is_none()))
+            .unwrap_or(first.clone());
+        Attempt::begin(JobDir::create(&name, trust)?, &run.options, &place)?.run(&run, identity, wish)
+    })
 }
 
 /// `ckpt restart`. Gives the exit status.
-pub fn restart(restart: Restart) -> Result<u8> {
-    if outside::rank().is_some_and(|rank| rank > 0) {
-        return outside::follow(restart.dir.as_deref(), restart.options.access.trust()?, &[], false);
+pub fn restart(restart: Restart, line: Option<Arc<Line>>) -> Result<u8> {
+    let (trust, is_follower) = (restart.options.access.trust()?, outside::rank().is_some_and(|rank| rank > 0));
+    let dir = JobDir::open(restart.dir.as_deref(), trust)?;
+    let place = Place::new(line, &dir.path);
+    if is_follower {
+        return outside::follow(Some(&dir.path), trust, &[], false, place.signpost);
     }
-    let mut attempt =
-        Attempt::begin(JobDir::open(restart.dir.as_deref(), restart.options.access.trust()?)?, &restart.options)?;
-    attempt.dir.unlock(restart.options.access.key_file.as_deref())?;
-    let name = attempt.dir.name.display();
-    let record = attempt.dir.record()?.with_context(|| format!("{name} holds no intact checkpoint"))?;
-    ensure!(
-        !record.has_finished() || restart.from.is_some(),
-        "the job in {name} has finished; to run it again from a checkpoint, name one with --from"
-    );
-    let launcher =
-        (!restart.launcher.is_empty()).then(|| Launcher::Given(restart.launcher.iter().map(Into::into).collect()));
-    Resume { from: restart.from, moved: PathMap(restart.map), refuses_changes: false, launcher }.go(
-        attempt,
-        record,
-        &restart.options,
-    )
+    place.conclude(|| Attempt::begin(dir, &restart.options, &place)?.restart(restart))
+}
+
+impl Attempt<'_> {
+    fn run(mut self, run: &Run, identity: Identity, wish: Earlier) -> Result<u8> {
+        let (key, allocation) = (run.options.access.key_file.as_deref(), self.place.allocation());
+        let is_ours = |record: &Record| {
+            (wish == Earlier::Resume && record.has_finished() || record.is_requeued_into(allocation))
+                && identity.difference(&record.identity).is_none()
+        };
+        if let Some((dir, record)) = self.turn.find_kept(&self.dir, key, is_ours)? {
+            return self.skip(&dir, &record);
+        }
+        let earlier = self.dir.record();
+        // The script is run again from its top, and `--fresh` has had its effect.
+        let wish =
+            if earlier.iter().flatten().any(|earlier| self.is_requeued(earlier)) { Earlier::Resume } else { wish };
+        let (name, has_checkpoints) = (self.dir.name.display().to_string(), !self.dir.ledger()?.entries.is_empty());
+        let earlier = match earlier {
+            _ if wish == Earlier::GiveUp => None,
+            Ok(None) if has_checkpoints => bail!("the checkpoints in {name} are damaged; --fresh gives them up"),
+            record => record?,
+        };
+        let is_wanted = |earlier: &Record| {
+            if earlier.has_finished() { wish == Earlier::Resume && !self.turn.is_later() } else { has_checkpoints }
+        };
+        let Some(earlier) = earlier.filter(is_wanted) else {
+            return self.launch(run, identity);
+        };
+        ensure!(
+            wish == Earlier::Resume,
+            "{name} holds checkpoints of an earlier run; add --resume to continue it, or --fresh to start over"
+        );
+        self.dir.unlock(key)?;
+        let earlier = self.dir.record()?.unwrap_or(earlier);
+        if let Some(how) = identity.difference(&earlier.identity) {
+            bail!("{name} belongs to another job: {how}; use another --dir, or --fresh to give that job up");
+        }
+        self.turn.move_to_own();
+        if earlier.has_finished() {
+            return self.skip(&self.dir, &earlier);
+        }
+        // The line may name other hosts than before.
+        let launcher =
+            identity.starts_with_launcher().then(|| Launcher::Line(run.command.iter().map(Into::into).collect()));
+        Resume { from: None, moved: PathMap::default(), refuses_changes: true, launcher }.go(
+            self,
+            earlier,
+            &run.options,
+        )
+    }
+
+    fn restart(mut self, restart: Restart) -> Result<u8> {
+        let (key, allocation) = (restart.options.access.key_file.as_deref(), self.place.allocation());
+        if let Some((dir, record)) =
+            self.turn.find_kept(&self.dir, key, |record| record.is_requeued_into(allocation))?
+        {
+            return self.skip(&dir, &record);
+        }
+        self.dir.unlock(key)?;
+        let name = self.dir.name.display().to_string();
+        let record = self.dir.record()?.with_context(|| format!("{name} holds no intact checkpoint"))?;
+        let is_requeued = self.is_requeued(&record);
+        self.turn.move_to_own();
+        if is_requeued && record.has_finished() {
+            return self.skip(&self.dir, &record);
+        }
+        ensure!(
+            !record.has_finished() || restart.from.is_some(),
+            "the job in {name} has finished; to run it again from a checkpoint, name one with --from"
+        );
+        let launcher =
+            (!restart.launcher.is_empty()).then(|| Launcher::Given(restart.launcher.iter().map(Into::into).collect()));
+        // These have had their effect, and the job has got further since.
+        let (from, moved) = if is_requeued { Default::default() } else { (restart.from, PathMap(restart.map)) };
+        Resume { from, moved, refuses_changes: false, launcher }.go(self, record, &restart.options)
+    }
 }

@@ -30,7 +30,7 @@ pub struct Resume {
 }
 
 struct Watcher<'a> {
-    attempt: &'a Attempt,
+    attempt: &'a Attempt<'a>,
     restart: Restarting,
     has_ranks: bool,
     changed: Vec<PathBuf>,
@@ -77,7 +77,8 @@ impl Resume {
         }
         // Once this attempt is recorded, a checkpoint that `DIR` has not heard of counts as left behind.
         attempt.dir.publish(&ledger)?;
-        record.begin_attempt(options, &attempt.dir)?;
+        attempt.announce()?;
+        record.begin_attempt(options, &attempt.dir, attempt.place.allocation())?;
         self.launcher = attempt.outside.as_ref().map(|_| Launcher::Outside).or(self.launcher);
         let home = record.identity.directory.clone();
         record.relocate(&mut self.moved);

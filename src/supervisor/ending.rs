@@ -1,22 +1,45 @@
 //! What is left of a job when it has ended.
 
-use super::Supervisor;
-use crate::job::Ending;
-use crate::output::{alert, detail};
+use super::{Reason, Supervisor};
+use crate::control::Asker;
+use crate::job::{Checkpoint, Ending};
+use crate::output::{alert, detail, event};
 use anyhow::Result;
 use ckpt_core::capture::lock;
+use ckpt_policy::scheduler::Fate;
 use ckpt_restart::end_descendants;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 impl Supervisor {
-    pub(super) fn record_ending(&mut self, ending: Ending) -> bool {
+    fn record_ending(&mut self, ending: Ending) -> bool {
         self.record.ending = Some(ending);
         self.dir
             .write_record(&self.record)
             .inspect_err(|error| alert(format_args!("cannot record how the job ended: {error:#}")))
             .is_ok()
+    }
+
+    /// The checkpoint that began then has been the job's last in this attempt. Gives the exit status.
+    pub(super) fn stopped(
+        mut self,
+        saved: &Checkpoint,
+        (reason, began): (Reason, Instant),
+        asker: Option<Asker>,
+    ) -> u8 {
+        self.deadline.await_requeue();
+        end_descendants();
+        self.measure(saved, began, saved.summary.save);
+        let why = if reason == Reason::Deadline { " in time" } else { "" };
+        event(format_args!("{}; stopped{why}", saved.report(true)));
+        let departure =
+            (!matches!(reason, Reason::Asked { .. })).then(|| self.departure(reason == Reason::Deadline).1).flatten();
+        self.tidy();
+        self.record_ending(Ending::Stopped);
+        self.lease.release();
+        _ = asker.map(|asker| super::answer(asker, Ok(saved), true));
+        self.leave(departure, Ending::Stopped.exit_status())
     }
 
     pub(super) fn ended(mut self, status: Option<ExitStatus>) -> Result<u8> {
@@ -25,12 +48,22 @@ impl Supervisor {
             Some(Err(signal)) => Ending::Killed(signal as u8),
             None => Ending::Killed(libc::SIGKILL as u8),
         };
+        self.deadline.await_requeue();
+        // A program that is told to end may well do so with status 0, and its work half done.
+        let is_doubtful = ending != Ending::Exited(0) || self.deadline.is_signalled || self.watch.is_terminating();
+        let (fate, departure) = if is_doubtful { self.departure(false) } else { (Fate::Running, None) };
+        let (status_shown, is_cut_short) = (ending.exit_status(), fate != Fate::Running);
+        let ending = if is_cut_short && matches!(ending, Ending::Exited(_)) {
+            Ending::Killed(libc::SIGTERM as u8)
+        } else {
+            ending
+        };
         // What is left of a job that can be continued would run beside its restart.
         if status.is_none() || ending != Ending::Exited(0) && !self.vault.books.ledger().entries.is_empty() {
             end_descendants();
         }
         self.watch.keeper.order(ckpt_restart::Order::Leave);
-        detail(format_args!("the job ended with status {}", ending.exit_status()));
+        detail(format_args!("the job ended with status {status_shown}"));
         let is_durable = ending == Ending::Exited(0)
             && self
                 .keep_remains()
@@ -41,7 +74,9 @@ impl Supervisor {
         } else {
             _ = self.vault.finish(false).inspect_err(|error| alert(format_args!("{error:#}")));
         }
-        Ok(ending.exit_status())
+        _ = self.line.as_ref().filter(|_| !is_cut_short).map(|line| line.finish());
+        self.lease.release();
+        Ok(self.leave(departure, status_shown))
     }
 
     fn keep_remains(&mut self) -> Result<()> {
@@ -60,7 +95,7 @@ impl Supervisor {
         if self.segment == 0 {
             return Ok(());
         }
-        let stays = |entry: &Result<crate::job::Checkpoint, _>| {
+        let stays = |entry: &Result<Checkpoint, _>| {
             entry.as_ref().map_or(record.clean == Some(false), |entry| record.stays(&entry.summary))
         };
         let removed = vault.remove(|ledger| ledger.entries.retain(|_, entry| stays(entry)));

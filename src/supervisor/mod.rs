@@ -2,6 +2,7 @@
 //!
 //! The main thread does one thing at a time. Other threads only listen, and tell it what they hear.
 
+mod deadline;
 mod ending;
 mod new_code;
 mod notices;
@@ -15,21 +16,25 @@ pub use save::warnings;
 pub use signals::hold_signals;
 pub use watch::{Event, Supervised, Watch};
 
+use crate::batch::Line;
 use crate::commands::{flushed, pruned, spared};
 use crate::control::{Asker, Report, Request};
 use crate::job::owner::{HEARTBEAT, Lease};
-use crate::job::{Checkpoint, Ending, JobDir, Ledger, Record};
+use crate::job::{Checkpoint, JobDir, Ledger, Record};
 use crate::levels::vault::Vault;
 use crate::output::{alert, event};
 use crate::ranks::conductor::Conductor;
 use crate::ranks::hub::spawn;
+use crate::ranks::protocol::Order;
 use crate::ranks::steps::Steps;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ckpt_core::capture::{Checkpointer, Then};
 use ckpt_core::sys::Listener;
 use ckpt_restart::end_descendants;
 use ckpt_storage::CheckpointId;
+use deadline::Deadline;
 use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -56,6 +61,7 @@ enum Reason {
     Interval,
     Asked { stop: bool },
     Terminated,
+    Deadline,
 }
 
 struct Supervisor {
@@ -70,6 +76,8 @@ struct Supervisor {
     segment: u64,
     /// What the user has been told of files.
     warned: Mutex<HashSet<String>>,
+    line: Option<Arc<Line>>,
+    deadline: Deadline,
 }
 
 /// Returns the exit status when the job has ended or been stopped.
@@ -79,19 +87,19 @@ pub fn supervise(
     sockets: Sockets,
     (record, ledger): (Record, Ledger),
     (supervised, cast): (Supervised, Cast),
+    (line, began): (Option<Arc<Line>>, Instant),
 ) -> Result<u8> {
     let ((sender, events), lease) = (channel(), Arc::new(lease));
     _ = lease.running(supervised.job.keeper, supervised.job.top);
-    let (facts, alarm) = (ranks::facts(&dir, &record, supervised.job.cpu_level), sender.clone());
-    let alarm = move |cause: Option<String>| _ = alarm.send(cause.map_or(Event::Failed, Event::Unprotected));
+    let facts = ranks::facts(&dir, &record, supervised.job.cpu_level);
     // The drain's thread must not take the job's signals.
     signals::hold_all()?;
     let vault = Vault::open(&dir, lease.clone(), &record, ledger, cast.from).inspect_err(|_| end_descendants())?;
     let steps = Arc::new(Steps::new(
         (dir.clone(), vault.books.depots.clone()),
-        (facts, record.first_site.clone()),
+        (facts, record.sites.clone(), supervised.job.preload.settings),
         (cast.board, cast.channels),
-        alarm,
+        sender.clone(),
     ));
     let outcome =
         Watch::begin(supervised, sockets.notices, steps.hub.clone(), Some(steps.clone()), sender).and_then(|watch| {
@@ -99,8 +107,19 @@ pub fn supervise(
             spawn("requests", move || take_requests(&sockets.control, &listening))?;
             spawn("heartbeat", move || beat(&beating.0, &beating.1, &beating.2))?;
             let (checkpointer, segment, warned) = (Mutex::default(), record.segment, Mutex::default());
-            let mut supervisor =
-                Supervisor { dir, lease: lease.clone(), watch, steps, vault, record, checkpointer, segment, warned };
+            let mut supervisor = Supervisor {
+                dir,
+                lease: lease.clone(),
+                watch,
+                steps,
+                vault,
+                record,
+                checkpointer,
+                segment,
+                warned,
+                line,
+                deadline: Deadline::new(began),
+            };
             cast.restart.map_or(Ok(()), |restart| supervisor.resume_ranks(restart))?;
             _ = cast.from.map(|id| supervisor.vault.heal(id));
             supervisor.run(&events)
@@ -149,7 +168,7 @@ impl Supervisor {
     fn resume_ranks(&mut self, restart: Restarting) -> Result<()> {
         let (watch, id) = (&self.watch, restart.id);
         let check = || {
-            ensure!(!watch.terminating.load(std::sync::atomic::Ordering::Relaxed), "it has been asked to stop");
+            ensure!(watch.terminating.load(Relaxed) != libc::SIGTERM, "it has been asked to stop");
             watch.check_running()
         };
         let checkpoint = self.vault.books.ledger().get(id)?.clone();
@@ -167,82 +186,32 @@ impl Supervisor {
     }
 
     fn run(mut self, events: &Receiver<Event>) -> Result<u8> {
-        let (watch, mut cost) = (self.watch.clone(), None);
+        self.start_clock()?;
+        let mut cost = None;
         let mut due = self.record.interval.next(cost).map(|interval| Instant::now() + interval);
         loop {
-            let heard = due.map_or_else(
-                || Ok(events.recv()?),
-                |due| events.recv_timeout(due.saturating_duration_since(Instant::now())),
-            );
-            let (reason, asker) = match heard {
-                Err(_) => (Reason::Interval, None),
-                Ok(Event::Unprotected(cause)) => {
-                    alert(format_args!("{cause}; taking one now"));
-                    (Reason::Interval, None)
-                }
-                Ok(Event::Request(Request::Checkpoint { stop }, asker)) => (Reason::Asked { stop }, Some(asker)),
-                Ok(Event::Terminate) => (Reason::Terminated, None),
-                Ok(Event::Request(Request::Prune { keep }, asker)) => {
-                    asker.answer(self.prune(keep));
-                    continue;
-                }
-                Ok(Event::Request(Request::Flush, asker)) => {
-                    let (vault, dir) = (self.vault.clone(), self.dir.clone());
-                    _ = spawn("flush", move || asker.answer(vault.finish(false).map(|newest| flushed(&dir, newest))));
-                    continue;
-                }
-                Ok(Event::Evicted) => {
-                    let outcome =
-                        self.move_back_in().map_or_else(|error| format!("{error:#}"), |()| "it is made again".into());
-                    alert(format_args!(
-                        "{} has been removed, and the job's checkpoints with it; {outcome}",
-                        self.dir.name.display()
-                    ));
-                    (Reason::Interval, None)
-                }
+            let wake = due.into_iter().chain(self.deadline.next).min();
+            let heard =
+                events.recv_timeout(wake.map_or(Duration::MAX, |wake| wake.saturating_duration_since(Instant::now())));
+            let wanted = match heard {
+                Err(_) if wake == self.deadline.next => self.look().map(|reason| (reason, None)),
+                Err(_) => Some((Reason::Interval, None)),
                 Ok(Event::Ended(status)) => return self.ended(status),
-                Ok(Event::Superseded) => {
-                    bail!("another ckpt has taken over {}, so this job is ended", self.dir.name.display())
-                }
-                Ok(Event::Failed) => {
-                    bail!(
-                        "cannot restart: {}",
-                        self.steps.board().failure.take().map(|failure| failure.text).unwrap_or_default()
-                    )
-                }
-                Ok(Event::Order(..) | Event::Orphaned) => continue,
+                Ok(event) => self.hear(event)?,
             };
+            let Some((reason, asker)) = wanted else { continue };
             let began = Instant::now();
             let saved = self.save(reason, asker.as_ref());
-            let stops = saved.is_ok() && reason.then() == Then::Stop;
-            if stops {
-                end_descendants();
-            }
-            if saved.is_ok() {
-                _ = self
-                    .vault
-                    .tidy()
-                    .inspect_err(|error| alert(format_args!("cannot remove older checkpoints: {error:#}")));
-            }
-            if stops {
-                self.record_ending(Ending::Stopped);
-                self.lease.release();
-            }
             match &saved {
-                Ok(saved) => event(format_args!("{}{}", saved.report(stops), if stops { "; stopped" } else { "" })),
-                Err(_) if reason != Reason::Asked { stop: false } && !watch.job.is_running() => {}
-                Err(error) => alert(format_args!("cannot checkpoint: {error:#}; the job runs on")),
+                Ok(saved) if reason.then() == Then::Stop => return Ok(self.stopped(saved, (reason, began), asker)),
+                Ok(saved) => {
+                    self.measure(saved, began, began.elapsed());
+                    self.tidy();
+                    event(saved.report(false));
+                }
+                Err(error) => self.failed(error, reason),
             }
-            if saved.is_err() && reason == Reason::Terminated {
-                watch.pass_on_termination();
-            }
-            if let Some(asker) = asker {
-                let report = saved.as_ref().map(|saved| Report { json: saved.json(), text: saved.report(stops) });
-                asker.answer(report.map_err(|error| anyhow!("cannot checkpoint: {error:#}")));
-            }
-            if stops {
-                return Ok(Ending::Stopped.exit_status());
-            }
+            _ = asker.map(|asker| answer(asker, saved.as_ref(), false));
             if saved.is_ok() || reason == Reason::Interval {
                 cost = saved
                     .map(|saved: Checkpoint| saved.summary.save.min(began.elapsed()))
@@ -251,6 +220,82 @@ impl Supervisor {
                     .or(Some(Duration::ZERO));
                 due = self.record.interval.next(cost).map(|interval| Instant::now() + interval);
             }
+        }
+    }
+
+    /// Says whether a checkpoint is to be taken, and who has asked for it.
+    fn hear(&mut self, event: Event) -> Result<Option<(Reason, Option<Asker>)>> {
+        let reason = match event {
+            Event::Request(Request::Checkpoint { stop }, asker) => {
+                return Ok(Some((Reason::Asked { stop }, Some(asker))));
+            }
+            Event::Request(Request::Leave, asker) => return Ok(Some((Reason::Deadline, Some(asker)))),
+            Event::Request(Request::Prune { keep }, asker) => (asker.answer(self.prune(keep)), None).1,
+            Event::Request(Request::Flush, asker) => {
+                let (vault, dir) = (self.vault.clone(), self.dir.clone());
+                _ = spawn("flush", move || asker.answer(vault.finish(false).map(|newest| flushed(&dir, newest))));
+                None
+            }
+            Event::Unprotected(cause) => {
+                alert(format_args!("{cause}; taking one now"));
+                Some(Reason::Interval)
+            }
+            Event::Evicted => {
+                let outcome =
+                    self.move_back_in().map_or_else(|error| format!("{error:#}"), |()| "it is made again".into());
+                alert(format_args!(
+                    "{} has been removed, and the job's checkpoints with it; {outcome}",
+                    self.dir.name.display()
+                ));
+                Some(Reason::Interval)
+            }
+            Event::Terminate | Event::RankSignalled => self.judge_signal(&event),
+            Event::Outlook(outlook) => self.line.as_ref().and_then(|line| (self.deadline.hear(outlook, line), None).1),
+            Event::Superseded => bail!("another ckpt has taken over {}, so this job is ended", self.dir.name.display()),
+            Event::Failed => bail!(
+                "cannot restart: {}",
+                self.steps.board().failure.take().map(|failure| failure.text).unwrap_or_default()
+            ),
+            Event::Ended(_) | Event::Order(..) | Event::Orphaned => None,
+        };
+        Ok(reason.map(|reason| (reason, None)))
+    }
+
+    /// A warning, or a `SIGTERM` that only ranks have had, is the job's own unless the scheduler is ending it.
+    fn judge_signal(&mut self, event: &Event) -> Option<Reason> {
+        let is_own = || self.watch.terminating.load(Relaxed) == libc::SIGTERM;
+        let is_stale = match event {
+            Event::RankSignalled => !self.steps.board().is_signalled,
+            _ => !self.watch.is_terminating(),
+        };
+        // This process's own may be a moment behind.
+        if !is_stale && (is_own() || self.is_being_ended() || (std::thread::sleep(notices::HOLD), is_own()).1) {
+            self.deadline.is_signalled = true;
+            self.requeue_ahead();
+            return Some(Reason::Terminated);
+        }
+        _ = (!is_stale).then(|| self.release_signal());
+        None
+    }
+
+    fn release_signal(&self) {
+        self.steps.board().is_signalled = false;
+        Conductor::new(&self.steps, self.record.began, &|| Ok(()), &|_| ()).order(Order::Release);
+        self.watch.pass_on_termination();
+    }
+
+    fn tidy(&self) {
+        _ = self.vault.tidy().inspect_err(|error| alert(format_args!("cannot remove older checkpoints: {error:#}")));
+    }
+
+    fn failed(&mut self, error: &anyhow::Error, reason: Reason) {
+        if reason == (Reason::Asked { stop: false }) || self.watch.job.is_running() {
+            alert(format_args!("cannot checkpoint: {error:#}; the job runs on"));
+        }
+        match reason {
+            Reason::Terminated => self.release_signal(),
+            Reason::Deadline => self.try_again(),
+            Reason::Interval | Reason::Asked { .. } => {}
         }
     }
 
@@ -270,8 +315,17 @@ impl Supervisor {
     }
 }
 
+fn answer(asker: Asker, saved: Result<&Checkpoint, &anyhow::Error>, stops: bool) {
+    let report = saved.map(|saved| Report { json: saved.json(), text: saved.report(stops) });
+    asker.answer(report.map_err(|error| anyhow!("cannot checkpoint: {error:#}")));
+}
+
 impl Reason {
     fn then(self) -> Then {
-        if matches!(self, Self::Asked { stop: true } | Self::Terminated) { Then::Stop } else { Then::RunOn }
+        if matches!(self, Self::Asked { stop: true } | Self::Terminated | Self::Deadline) {
+            Then::Stop
+        } else {
+            Then::RunOn
+        }
     }
 }

@@ -4,7 +4,7 @@ use super::new_code::{self, Start};
 use super::{Event, Watch};
 use crate::ranks::hub::spawn;
 use crate::ranks::protocol::Failure;
-use ckpt_abi::notice::{LIBRARY, LOADED, Notice, SHIM, START, STEP, TERMINATE, UNHOOKED};
+use ckpt_abi::notice::{LIBRARY, LOADED, Notice, SHIELD, SHIM, START, STEP, TERMINATE, UNHOOKED};
 use ckpt_core::capture::lock;
 use ckpt_core::proc;
 use ckpt_core::sys::{self, Listener, Peer};
@@ -13,13 +13,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Pid;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 use zerocopy::FromBytes;
 
 /// How long a process's `SIGTERM` is held back, in case the supervisor is about to be sent one too.
-const HOLD: Duration = Duration::from_millis(300);
+pub(super) const HOLD: Duration = Duration::from_millis(300);
 const HOLD_POLL: u16 = 20;
 
 pub fn answer(socket: &OwnedFd) {
@@ -56,6 +55,8 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
     let mut connected: Vec<(OwnedFd, Peer)> = Vec::new();
     // Threads that wait with a `SIGTERM`.
     let mut held: Vec<(OwnedFd, Instant)> = Vec::new();
+    // Launchers that do.
+    let mut shielded: Vec<(OwnedFd, Instant)> = Vec::new();
     let (mut message, mut closes) = (vec![0; size_of::<Notice>() + 2 * libc::PATH_MAX as usize], None::<OwnedFd>);
     loop {
         let sources = [listener.as_fd()]
@@ -63,7 +64,10 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
             .chain(closes.as_ref().map(AsFd::as_fd))
             .chain(connected.iter().map(|(socket, _)| socket.as_fd()));
         let mut sources: Vec<PollFd> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        _ = poll(&mut sources, if held.is_empty() { PollTimeout::NONE } else { HOLD_POLL.into() });
+        _ = poll(
+            &mut sources,
+            if held.is_empty() && shielded.is_empty() { PollTimeout::NONE } else { HOLD_POLL.into() },
+        );
         let (has_caller, has_closes) =
             (sources[0].any() == Some(true), closes.is_some() && sources[1].any() == Some(true));
         if has_closes {
@@ -81,6 +85,12 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
             match Notice::read_from_prefix(&message[..length]).ok().filter(|_| peer.trusted) {
                 Some((notice, _)) if notice.kind == TERMINATE => {
                     held.extend((!watch.job.has_inner(notice.detail)).then(|| (socket, Instant::now())));
+                    continue;
+                }
+                Some((notice, _)) if notice.kind == SHIELD => {
+                    let is_outsider =
+                        !proc::ancestors(Pid::from_raw(notice.detail)).any(|ancestor| ancestor == Pid::this());
+                    shielded.extend(is_outsider.then(|| (socket, Instant::now())));
                     continue;
                 }
                 Some((notice, _)) if notice.kind == START => {
@@ -105,6 +115,10 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
             }
             answer(&socket);
         }
-        held.retain(|(_, since)| since.elapsed() < HOLD || watch.terminating.load(Relaxed));
+        held.retain(|(_, since)| since.elapsed() < HOLD || watch.is_terminating());
+        if watch.is_terminating() {
+            shielded.drain(..).for_each(|(socket, _)| answer(&socket));
+        }
+        shielded.retain(|(_, since)| since.elapsed() < HOLD);
     }
 }

@@ -45,8 +45,8 @@ pub fn relay(watch: &Watch) {
         match signal {
             ..=0 => {}
             // A job that signals its own process group, as `kill 0` does, is not asking for a checkpoint.
-            SIGTERM if !watch.job.has(sender) => {
-                if !watch.terminating.swap(true, Relaxed) {
+            _ if [SIGTERM, watch.job.preload.settings.warning as i32].contains(&signal) && !watch.job.has(sender) => {
+                if watch.terminating.fetch_max(signal, Relaxed) < signal {
                     _ = watch.events.send(Event::Terminate);
                 }
             }

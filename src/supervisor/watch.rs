@@ -4,15 +4,17 @@
 use super::{new_code, notices, signals};
 use crate::control::{Asker, Request};
 use crate::ranks::hub::{Hub, spawn};
-use crate::ranks::protocol::Order;
+use crate::ranks::protocol::{Order, Plan};
 use crate::ranks::steps::Steps;
 use anyhow::Result;
 use ckpt_core::capture::Job;
+use ckpt_core::image::Image;
 use ckpt_core::sys::Listener;
 use ckpt_core::witness::Witness;
+use ckpt_policy::scheduler::Outlook;
 use ckpt_restart::Keeper;
 use std::process::ExitStatus;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -25,6 +27,7 @@ pub struct Supervised {
 }
 
 pub enum Event {
+    /// `SIGTERM`, or the scheduler's warning.
     Terminate,
     /// Nothing if the keeper was killed.
     Ended(Option<ExitStatus>),
@@ -37,6 +40,8 @@ pub enum Event {
     Evicted,
     /// Some rank cannot go on.
     Failed,
+    RankSignalled,
+    Outlook(Outlook),
     /// These come only to a rank's.
     Order(u64, Order),
     Orphaned,
@@ -46,8 +51,8 @@ pub struct Watch {
     pub job: Job,
     pub keeper: Keeper,
     pub witness: Mutex<Witness>,
-    /// Whether a `SIGTERM` is being answered with a checkpoint.
-    pub terminating: AtomicBool,
+    /// The signal that may be answered with a checkpoint, or 0. `SIGTERM` is the higher, and displaces a warning.
+    pub terminating: AtomicI32,
     pub hub: Arc<Hub>,
     /// Only the first supervisor runs launchers.
     pub steps: Option<Arc<Steps>>,
@@ -64,7 +69,7 @@ impl Watch {
         events: Sender<Event>,
     ) -> Result<Arc<Self>> {
         signals::hold_all()?;
-        let (witness, terminating) = (Mutex::new(witness), AtomicBool::new(false));
+        let (witness, terminating) = (Mutex::new(witness), AtomicI32::new(0));
         let watch = Arc::new(Self { job, keeper, witness, terminating, hub, steps, events });
         let ([hooking, hearing, relaying, waiting], (starts, started)) = ([(); 4].map(|()| watch.clone()), channel());
         spawn("starts", move || new_code::follow_starts(started, &hooking))?;
@@ -78,9 +83,22 @@ impl Watch {
         _ = outcome.map_err(|error| self.events.send(Event::Unprotected(format!("{error:#}"))));
     }
 
-    /// No checkpoint has come of a `SIGTERM`, so the job gets it.
+    pub fn is_terminating(&self) -> bool {
+        self.terminating.load(Relaxed) != 0
+    }
+
+    /// The restarted job is not to get the signal that has ended this run of it.
+    pub fn forget_termination(&self, image: &mut Image, plan: Plan) -> Result<()> {
+        let signals =
+            [libc::SIGTERM, self.job.preload.settings.warning as i32].into_iter().filter(|signal| *signal != 0);
+        signals
+            .filter(|_| plan.answers_sigterm || self.is_terminating())
+            .try_for_each(|signal| image.forget_termination(signal))
+    }
+
+    /// No checkpoint has come of the signal, so the job gets it.
     pub fn pass_on_termination(&self) {
-        self.terminating.store(false, Relaxed);
-        self.keeper.order(ckpt_restart::Order::Forward(libc::SIGTERM));
+        let signal = self.terminating.swap(0, Relaxed);
+        _ = (signal != 0).then(|| self.keeper.order(ckpt_restart::Order::Forward(signal)));
     }
 }

@@ -36,3 +36,14 @@ pub unsafe fn enter(layout: &ckpt_abi::Layout, token: u64) -> ! {
         std::arch::asm!("mov rsp, {}", "jmp {}", in(reg) layout.stack, in(reg) layout.enter, in("rdi") token, in("rsi") 0, options(noreturn))
     }
 }
+
+/// Has a thread that is stopped under ptrace end its process with this status when it goes on.
+pub fn force_exit(thread: nix::unistd::Pid, status: u8) -> nix::Result<()> {
+    let own = nix::sys::ptrace::getregs(thread)?;
+    let [low, high] = ckpt_abi::arch::SYSCALL;
+    // The word lies within one page, and the code that it replaces is never run again.
+    let rip = own.rip & !7;
+    nix::sys::ptrace::write(thread, rip as *mut _, i16::from_le_bytes([low, high]).into())?;
+    let (rax, rdi) = (libc::SYS_exit_group as u64, status.into());
+    nix::sys::ptrace::setregs(thread, libc::user_regs_struct { rip, rax, rdi, orig_rax: u64::MAX, ..own })
+}

@@ -9,12 +9,16 @@ use crate::types::PathMap;
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use std::collections::HashMap;
 use std::fs;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+
+/// A longer line is compared in pieces.
+const LINE_BYTES: u64 = 1 << 20;
 
 /// How a file on disk stands to the checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -165,16 +169,17 @@ impl<'a> Rollback<'a> {
     }
 }
 
-/// For a job that has finished: gives the inputs that have changed since. If there are none, it puts back each output
+/// For a job that has finished: gives the inputs that have changed since and are not `excused`. If there are none, it puts back each output
 /// that one of `streams` leads to and that has been truncated.
 pub fn put_back_outputs(
     files: &[File],
     loader: Loader,
     streams: &[Inherited],
+    excused: &dyn Fn(&Path) -> bool,
     aside: &mut Aside,
 ) -> Result<Vec<PathBuf>> {
     let mut changed = Vec::new();
-    for file in files.iter().filter(|file| file.input && file.has_name()) {
+    for file in files.iter().filter(|file| file.input && file.has_name() && !excused(&file.path)) {
         changed.extend((file.compare(&file.path, loader)? != Finding::Same).then(|| file.path.0.clone()));
     }
     for file in files.iter().filter(|file| changed.is_empty() && matches!(file.role, Role::Stream { .. })) {
@@ -235,19 +240,50 @@ fn rewrite(saved: &File, path: &Path, shared: bool, loader: Loader, aside: &mut 
     file.set_len(saved.stamp.size)?;
     loader.write_to(content, &file, saved.stamp.size)?;
     _ = file.set_modified(saved.stamp.modified());
-    if let Some(mut others) = others {
-        others.rewind()?;
-        // Whole lines that the two start with are the job's own, from a run or a rewrite that was cut short.
-        let pairs = std::io::BufReader::new(&others).bytes().zip(std::io::BufReader::new(&file).bytes());
-        let common = pairs.map_while(|(one, other)| one.ok().filter(|one| other.is_ok_and(|other| *one == other)));
-        let repeated = common.zip(1..).filter(|(byte, _)| *byte == b'\n').last().map_or(0, |(_, end)| end);
-        others.seek(SeekFrom::Start(repeated))?;
-        file.seek(SeekFrom::End(0))?;
-        std::io::copy(&mut others, &mut file)?;
+    if let Some(others) = others {
+        append_news(&others, &mut file)?;
     }
     file.sync_all()?;
     sync_parent(path);
     Ok(())
+}
+
+/// Appends the lines of `others` that `file` does not have. The rest are the job's own, from a run or a rewrite that was
+/// cut short, or a batch script's that has been run again.
+fn append_news(mut others: &fs::File, file: &mut fs::File) -> std::io::Result<()> {
+    let lines = |file| {
+        let mut reader = BufReader::new(file);
+        std::iter::from_fn(move || {
+            let mut line = Vec::new();
+            (&mut reader)
+                .take(LINE_BYTES)
+                .read_until(b'\n', &mut line)
+                .map(|length| (length > 0).then_some(line))
+                .transpose()
+        })
+    };
+    // For each line of the others', how often the file has it.
+    let (mut known, key) = (HashMap::<_, u64>::new(), blake3::hash);
+    others.rewind()?;
+    for line in lines(others) {
+        known.insert(key(&line?), 0);
+    }
+    if known.is_empty() {
+        return Ok(());
+    }
+    for line in lines(&*file) {
+        known.entry(key(&line?)).and_modify(|count| *count += 1);
+    }
+    others.rewind()?;
+    let mut output = std::io::BufWriter::new(&*file);
+    for line in lines(others) {
+        let line = line?;
+        match known.get_mut(&key(&line)) {
+            Some(count @ 1..) => *count -= 1,
+            _ => output.write_all(&line)?,
+        }
+    }
+    output.flush()
 }
 
 /// A file with no name that holds what was stored.

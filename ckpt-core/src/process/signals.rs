@@ -111,9 +111,9 @@ impl Signals {
         Ok(Self { actions: actions(remote)?, pending })
     }
 
-    /// Leaves out a `SIGTERM` that was sent to the whole job, and has been answered with this checkpoint.
-    pub fn forget_termination(&mut self) {
-        self.pending.retain(|info| number(info) != SIGTERM);
+    /// Leaves out a signal that was sent to the whole job, and has been answered with this checkpoint.
+    pub fn forget(&mut self, signal: i32) {
+        self.pending.retain(|info| number(info) != signal);
     }
 
     /// Also drops the `SIGCHLD` that rebuilding the process tree has caused.

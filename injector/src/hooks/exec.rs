@@ -51,6 +51,11 @@ extern "C" fn extend_and_exec(exec: *mut (), room: *mut u8) -> i64 {
         let mut text = list.add(entries.len() + 3).cast::<u8>();
         list.copy_from_nonoverlapping(entries.as_ptr(), entries.len());
         *list.add(entries.len()).cast() = [text as u64, MARKER.as_ptr() as u64, 0];
+        if !settings().renewals.is_empty() {
+            for entry in slice::from_raw_parts_mut(list, entries.len()) {
+                *entry = settings().renewals.of(string(*entry)).map_or(*entry, |new| new.as_ptr() as u64);
+            }
+        }
         for piece in preload {
             text.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
             text = text.add(piece.len());

@@ -8,6 +8,7 @@ mod ipc;
 mod moves;
 mod mutexes;
 pub mod own_calls;
+mod shield;
 pub mod signals;
 
 use crate::arch::{self, When};
@@ -105,6 +106,7 @@ fn act(call: Call) -> Outcome {
     match call.number {
         libc::SYS_openat => None,
         libc::SYS_rt_sigaction => signals::sigaction(call),
+        libc::SYS_rt_sigtimedwait if shield::is_up() => Some(shield::wait(call)),
         libc::SYS_execve | libc::SYS_execveat => Some(exec::exec(call)),
         _ => ipc::translate(call).or_else(|| clocks::translate(call)),
     }
@@ -134,22 +136,34 @@ pub fn at_start() {
     want(FILE_CALLS);
     want(ipc::CREATING);
     want(&[libc::SYS_rt_sigaction, libc::SYS_execve, libc::SYS_execveat]);
+    c_libraries().filter(|library| library.address(b"open64").is_some()).for_each(clocks::locate);
+    hook_functions(b"open64", FUNCTIONS);
+    own_calls::at_start();
+}
+
+pub fn in_launcher() {
+    shield::raise();
+    want(&[libc::SYS_rt_sigaction, libc::SYS_rt_sigtimedwait]);
+    hook_functions(b"sigtimedwait", b"__libc_sigaction");
+    signals::wrap_fatal();
+}
+
+/// `first` is a function that can be cancelled.
+fn hook_functions(first: &[u8], others: &[u8]) {
     for library in c_libraries() {
-        let Some(open) = library.find(b"open64").next() else { continue };
-        clocks::locate(library);
+        let Some(first) = library.find(first).next() else { continue };
         patch(library.text(), |patcher| {
-            if !patcher.hook_calls(open) {
-                // From glibc 2.41, `open` shares two unnamed sites with every call that can be cancelled.
+            if !patcher.hook_calls(first) {
+                // From glibc 2.41, it shares two unnamed sites with every call that can be cancelled.
                 let near = library.address(b"_pthread_cleanup_push").unwrap_or(0);
                 let text = library.text();
                 patcher.hook_calls(text.start.max(near.saturating_sub(64 << 10))..text.end.min(near + (64 << 10)));
             }
-            for function in FUNCTIONS.split(|byte| *byte == b' ').flat_map(|name| library.find(name)) {
+            for function in others.split(|byte| *byte == b' ').flat_map(|name| library.find(name)) {
                 patcher.hook_calls(function);
             }
         });
     }
-    own_calls::at_start();
 }
 
 /// The code of a static program, which has its C library inside.
@@ -162,7 +176,7 @@ pub fn in_program(text: core::ops::Range<u64>, is_go: bool) -> i64 {
     if !is_go {
         STATIC_TEXT.iter().zip([text.start, text.end]).for_each(|(bound, address)| bound.store(address, Relaxed));
         want(&[libc::SYS_rt_sigaction]);
-        signals::wrap(libc::SIGTERM);
+        signals::wrap_fatal();
     }
     // Go's other calls are made on stacks that may have no room for a hook.
     patch(text.clone(), |patcher| _ = patcher.hook_calls_where(text, |when| !is_go || when == When::BeforeGo))
@@ -180,6 +194,7 @@ pub fn after_restart() -> i64 {
         want(ipc::USING);
         return patch(start..end, |patcher| _ = patcher.hook_calls(start..end));
     }
+    signals::wrap_fatal();
     let shifted = settings.monotonic_offset != 0 || settings.boottime_offset != 0;
     let groups = [
         (settings.translate_ids != 0, ids::CALLS),

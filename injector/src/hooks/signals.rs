@@ -3,7 +3,7 @@
 //! The program's action is kept in the kernel, in the restorer field of the agent's. So it follows `fork`, `vfork`
 //! and `exec` exactly as a real action does, and there is no table to keep in step.
 
-use super::{Call, Outcome, ids, send};
+use super::{Call, Outcome, ids, send, shield};
 use crate::mpi::{self, Whereabouts};
 use crate::sys::{getpid, gettid, insist, mask_signals, sys};
 use crate::{STATE, arch, park, settings};
@@ -39,7 +39,8 @@ impl Action {
         let may_visit = STATE.mpi.load(Relaxed) == SHIMMED && !default;
         // An ignored signal must stay ignored across `exec`, but glibc leaves its own ignored in `posix_spawn`.
         let ignored = self.handler == SIG_IGN as u64 && signal != PARK_SIGNAL;
-        if ignored || !(signal == SIGTERM || signal == PARK_SIGNAL || sees_ids || may_visit) {
+        let parks = signal == PARK_SIGNAL && !shield::is_up();
+        if ignored || !(is_fatal(signal) || parks || sees_ids || may_visit) {
             return self;
         }
         let kept = KEPT_FLAGS.iter().rev().fold(0, |kept, flag| kept << 1 | u64::from(self.flags & bit(*flag) != 0));
@@ -98,8 +99,17 @@ pub fn wrap(signal: i32) {
     }
 }
 
+/// Whether a scheduler may send this signal to every process of a job that it is about to end.
+pub fn is_fatal(signal: i32) -> bool {
+    signal == SIGTERM || signal as u64 == settings().warning
+}
+
+pub fn wrap_fatal() {
+    [SIGTERM, settings().warning as i32].into_iter().filter(|signal| *signal != 0).for_each(wrap);
+}
+
 pub fn at_start() {
-    wrap(SIGTERM);
+    wrap_fatal();
     wrap(PARK_SIGNAL);
     mask_signals(libc::SIG_UNBLOCK, 1 << (PARK_SIGNAL - 1));
 }
@@ -117,8 +127,12 @@ pub extern "C" fn on_signal(signal: i32, info: &mut libc::siginfo_t, context: u6
             park::park(info.si_value().sival_ptr as u64, context);
             return 0;
         }
-        // A scheduler sends SIGTERM to every process at once; the supervisor wants a checkpoint first.
-        if signal == SIGTERM && info.si_code == libc::SI_USER && info.si_pid() != getpid() {
+        if shield::is_up() {
+            if shield::absorbs(info) {
+                return 0;
+            }
+        // The supervisor wants a checkpoint first.
+        } else if is_fatal(signal) && info.si_code == libc::SI_USER && info.si_pid() != getpid() {
             let notice = Notice { kind: TERMINATE, detail: info.si_pid(), directories: [0; 2] };
             if let Some(socket) = send(notice, [&[], &[]]) {
                 insist(|| arch::hold(socket.0, context));

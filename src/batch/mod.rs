@@ -1,0 +1,212 @@
+//! A job under a batch scheduler.
+//!
+//! Each `ckpt-run` or `ckpt restart` is a [`Line`] of a [`script`]. The lines of one scheduler job find each other in its
+//! [`roster`], so that it is requeued once, when all are saved. The [`hooks`] tend a node's disk between jobs.
+
+pub mod hooks;
+mod roster;
+mod script;
+
+use crate::control::{self, Request};
+use crate::job::JobDir;
+use crate::job::owner::Owner;
+use crate::output::{alert, event};
+use anyhow::Result;
+use ckpt_policy::scheduler::{Allocation, Fate, Outlook, PATIENCE, Scheduler};
+use roster::Roster;
+use script::Script;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant, SystemTime};
+
+/// A signal in the second half of an allocation, and this near its end, is the one that the job has ordered for then.
+const AHEAD: Duration = Duration::from_secs(15 * 60);
+/// How long a task outlives the requeue, so that the script on another node has been ended first.
+const LINGER: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_secs(2);
+
+pub struct Line {
+    pub allocation: Allocation,
+    pub scheduler: &'static dyn Scheduler,
+    script: Script,
+    roster: OnceLock<Roster>,
+    began: Instant,
+    /// Whether the script's later lines would act on half-done work if this one failed.
+    pub is_under_way: AtomicBool,
+    pub has_requeued: AtomicBool,
+}
+
+/// What becomes of a scheduler's job when a line must not return to its script.
+pub enum Departure {
+    Requeue,
+    /// The scheduler has seen to that.
+    Requeued,
+    /// It is not requeued, for this reason, and ends with this status.
+    End(String, u8),
+}
+
+/// The signal that this process's scheduler warns with, or 0.
+pub fn warning() -> i32 {
+    Allocation::here().and_then(|allocation| allocation.scheduler()?.warning()).unwrap_or(0)
+}
+
+impl Line {
+    /// Nothing outside a scheduler, or within a job that another ckpt protects.
+    pub fn here() -> Option<Arc<Self>> {
+        let allocation = Allocation::here().filter(|_| !crate::ranks::stand_in::has_agent())?;
+        let scheduler = allocation.scheduler()?;
+        let script = if allocation.is_batch { Script::find(scheduler.id_variable()) } else { Script::default() };
+        let (is_under_way, has_requeued) = Default::default();
+        Some(Arc::new(Self {
+            allocation,
+            scheduler,
+            script,
+            roster: OnceLock::new(),
+            began: Instant::now(),
+            is_under_way,
+            has_requeued,
+        }))
+    }
+
+    /// Its job is about to run. The caller has one thread.
+    pub fn begin(&self, dir: &JobDir, notices: u64) {
+        if self.allocation.is_batch {
+            _ = self.script.guard(notices).inspect_err(|error| alert(format_args!("{error:#}")));
+            _ = Roster::enter(&self.allocation, &dir.path).map(|roster| self.roster.set(roster));
+        }
+    }
+
+    /// Its job has ended by itself.
+    pub fn finish(&self) {
+        _ = self.roster.get().map(Roster::strike_off);
+    }
+
+    pub fn warn_if_exposed(&self) {
+        if self.script.is_exposed() {
+            alert(
+                "ptrace is denied here, so the batch script will die at a preemption before a checkpoint is taken; begin it with `trap : TERM`",
+            );
+        }
+    }
+
+    pub fn outlook(&self, patience: Duration) -> Result<Outlook> {
+        self.scheduler.outlook(&self.allocation, patience)
+    }
+
+    /// The same, and what a signal to the job means. If the scheduler cannot be asked, nothing is known to be amiss.
+    pub fn fate(&self, is_signalled: bool) -> (Fate, Option<Outlook>) {
+        let Ok(outlook) = self.outlook(PATIENCE) else { return (Fate::Running, None) };
+        let is_near = outlook.left().is_some_and(|left| left < self.began.elapsed().min(AHEAD));
+        let fate = match outlook.fate {
+            Fate::Running if is_signalled && is_near && self.scheduler.shows_endings() => Fate::Evicted,
+            fate => fate,
+        };
+        (fate, Some(outlook))
+    }
+
+    /// Whether a later line of the script may have changed this file, before the run that it was in was cut short.
+    pub fn excuses(&self) -> impl Fn(&Path) -> bool + use<> {
+        let until = Roster::unfinished(&self.allocation).iter().filter_map(|dir| Owner::of(dir)?.died()).max();
+        move |file| {
+            let changed = file.metadata().map(|file| ckpt_core::files::Stamp::of(&file).changed.max(0) as u64);
+            until.is_some_and(|until| {
+                changed.ok().is_none_or(|changed| SystemTime::UNIX_EPOCH + Duration::from_nanos(changed) <= until)
+            })
+        }
+    }
+
+    /// Gives the status with which the script is to end.
+    pub fn requeue(&self) -> u8 {
+        match self.scheduler.requeue(&self.allocation, self.script.can_be_ended()) {
+            Ok(status) => {
+                self.has_requeued.store(true, Relaxed);
+                event(format_args!("requeueing {}", self.allocation.title()));
+                status.unwrap_or(crate::STOPPED)
+            }
+            Err(error) => {
+                self.refuse(&format!("{error:#}"));
+                crate::STOPPED
+            }
+        }
+    }
+
+    fn refuse(&self, why: &str) {
+        alert(format_args!("{} is not requeued: {why}", self.allocation.title()));
+    }
+
+    /// Returns when another line is saved and stopped, or there is no more time to wait for that.
+    fn await_stop(&self, dir: &JobDir) {
+        let is_ours = || {
+            let claim = Owner::of(dir).filter(Owner::is_lively).and_then(|owner| owner.claim);
+            claim.and_then(|claim| claim.allocation).is_some_and(|theirs| theirs.is_same_run(&self.allocation))
+        };
+        let has_time = || {
+            self.outlook(PATIENCE).is_ok_and(|outlook| {
+                outlook.fate == Fate::Running && outlook.left().is_none_or(|left| left > 2 * RETRY)
+            })
+        };
+        while is_ours() && control::ask(dir, Request::Leave, |_, _| ()).is_err() && is_ours() && has_time() {
+            std::thread::sleep(RETRY);
+        }
+    }
+
+    /// The first line to leave has the others stop, and speaks for all. Gives the exit status.
+    pub fn leave(&self, departure: Departure) -> u8 {
+        let roster = self.roster.get();
+        let status = loop {
+            match roster.map(Roster::verdict) {
+                Some(roster::Verdict::Status(status)) => break status,
+                Some(roster::Verdict::Awaited) => std::thread::sleep(POLL),
+                Some(roster::Verdict::Ours) | None => {
+                    std::thread::scope(|scope| {
+                        for dir in roster.iter().flat_map(|roster| roster.others()) {
+                            _ = std::thread::Builder::new().spawn_scoped(scope, move || self.await_stop(&dir));
+                        }
+                    });
+                    let status = self.depart(&departure, roster.is_some_and(|roster| !roster.others().is_empty()));
+                    _ = roster.map(|roster| roster.announce(status));
+                    break status;
+                }
+            }
+        };
+        self.end_script(status)
+    }
+
+    fn depart(&self, departure: &Departure, has_waited: bool) -> u8 {
+        match departure {
+            Departure::Requeue if has_waited && matches!(self.fate(false).0, Fate::Requeued | Fate::Ended) => {
+                crate::STOPPED
+            }
+            Departure::Requeue if !self.has_requeued.load(Relaxed) => self.requeue(),
+            Departure::Requeue | Departure::Requeued => crate::STOPPED,
+            Departure::End(why, status) => (self.refuse(why), *status).1,
+        }
+    }
+
+    fn end_script(&self, status: u8) -> u8 {
+        if self.allocation.is_task {
+            let is_running = self.outlook(PATIENCE).is_ok_and(|outlook| {
+                outlook.fate == Fate::Running
+                    || outlook.left().is_some_and(|left| !left.is_zero()) && outlook.fate == Fate::Evicted
+            });
+            _ = is_running.then(|| self.scheduler.cancel(&self.allocation));
+            std::thread::sleep(LINGER);
+        }
+        self.script.end(status);
+        status
+    }
+
+    /// The line has failed, and said why.
+    pub fn fail(&self) {
+        if self.allocation.is_batch && self.is_under_way.load(Relaxed) {
+            _ = self
+                .script
+                .has_more_lines(&self.allocation)
+                .then(|| alert("the batch script is ended, since its next lines would act on half-done work"));
+            self.end_script(crate::REFUSED);
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Under a scheduler, a line that a script runs several times is several jobs, and after a requeue each must find its own.
+//!
+//! Without `--dir`, each has a directory of its own, [`numbered`] after the first. Lines that name the same directory take
+//! [`Turn`]s in it, and what a later one replaces is kept. All that tells them apart is under `lines/`.
+
+use super::owner::Owner;
+use super::{JobDir, OUTPUTS, RECORD, Record};
+use anyhow::{Context, Result};
+use ckpt_policy::scheduler::Allocation;
+use ckpt_storage::{Trust, private};
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub(super) const LINES: &str = "lines";
+/// Exists once lines with the same identity have run side by side.
+const PARALLEL: &str = "parallel";
+/// How long such a line leaves others to claim the directories that have their marks.
+const COURTESY: Duration = Duration::from_secs(1);
+/// No allocation lasts this long.
+const LIFE: Duration = Duration::from_secs(90 * 24 * 3600);
+
+pub fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+pub fn is_older(path: &Path, age: Duration) -> bool {
+    path.symlink_metadata()
+        .and_then(|found| found.modified())
+        .is_ok_and(|time| time.elapsed().is_ok_and(|elapsed| elapsed > age))
+}
+
+pub fn short_hash(parts: &[&[u8]]) -> String {
+    blake3::hash(&parts.join(&0)).to_hex()[..16].into()
+}
+
+/// The numbers that follow this prefix in the names of a directory's entries.
+fn numbers(dir: &Path, prefix: &str) -> BTreeSet<u32> {
+    entries(dir).filter_map(|entry| entry.file_name()?.to_str()?.strip_prefix(prefix)?.parse().ok()).collect()
+}
+
+/// What the names begin with that concern one job, and one run of it.
+fn prefixes(allocation: &Allocation) -> [String; 2] {
+    let job = short_hash(&[allocation.scheduler.as_bytes(), allocation.lineage.as_bytes()]) + "-";
+    [job.clone(), job + &short_hash(&[allocation.run.as_bytes()])]
+}
+
+/// What may differ between lines with the same identity: their output file and their variables.
+fn mark(allocation: &Allocation) -> PathBuf {
+    let output = fs::canonicalize("/proc/self/fd/1").unwrap_or_default().to_string_lossy().replace(&allocation.id, "");
+    let (site, mut variables) = (crate::ranks::environment::of_site(), crate::ranks::environment::all());
+    variables.retain(|name, _| !site.contains_key(name) || name.as_os_str() == "SLURM_LOCALID");
+    short_hash(&[output.as_bytes(), &minicbor::to_vec(variables).unwrap_or_default()]).into()
+}
+
+/// Claims the directory for the next line whose identity has led to `first`. With `resumes`, that is the last one's if it
+/// has been interrupted.
+pub fn numbered(first: &Path, allocation: &Allocation, resumes: bool, trust: Trust) -> Result<PathBuf> {
+    let (lines, claim, mark) = (first.join(LINES), prefixes(allocation)[1].clone() + ".line.", mark(allocation));
+    private::create_dir(&lines)?;
+    private::check(first, trust)?;
+    let name = |number: u32| match number {
+        1 => first.to_owned(),
+        _ => PathBuf::from([first.as_os_str(), format!("-{number}").as_ref()].join("".as_ref())),
+    };
+    let (has_mark, mut has_waited) =
+        (|number: &u32| fs::read_link(lines.join(format!("mark.{number}"))).is_ok_and(|found| found == mark), false);
+    loop {
+        let taken = numbers(&lines, &claim);
+        if let Some(last) = taken.last() {
+            match JobDir::open(Some(&name(*last)), trust).ok().filter(|dir| dir.is_left_by(allocation)) {
+                Some(dir) if resumes && has_mark(last) && dir.is_interrupted()? => return Ok(name(*last)),
+                Some(_) => {}
+                None => _ = symlink(".", lines.join(PARALLEL)),
+            }
+        }
+        let free = if lines.join(PARALLEL).is_symlink() { &numbers(&lines, "mark.") - &taken } else { BTreeSet::new() };
+        let own = free.iter().copied().find(has_mark);
+        if own.is_none() && !free.is_empty() && !std::mem::replace(&mut has_waited, true) {
+            std::thread::sleep(COURTESY);
+            continue;
+        }
+        let number = own.or((1..).find(|number| !taken.contains(number))).unwrap_or(1);
+        match symlink(".", lines.join(format!("{claim}{number}"))) {
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => continue,
+            claimed => claimed.with_context(|| format!("cannot write in {}", first.display()))?,
+        }
+        let marked = lines.join(format!("mark.{number}"));
+        _ = own.is_none().then(|| (fs::remove_file(&marked), symlink(&mark, &marked)));
+        return Ok(name(number));
+    }
+}
+
+/// A line's place among those that have used one directory. Its caller owns that.
+#[derive(Default)]
+pub struct Turn {
+    /// How many runs come before this line's.
+    before: u32,
+    /// How many of those that are over have been moved under `lines/`. The next is the directory's own.
+    kept: u32,
+    prefixes: Option<[String; 2]>,
+}
+
+impl JobDir {
+    fn is_left_by(&self, allocation: &Allocation) -> bool {
+        let claim = Owner::of(self).filter(|owner| !owner.lives()).and_then(|owner| owner.claim);
+        claim.and_then(|claim| claim.allocation).is_some_and(|theirs| theirs.is_same_run(allocation))
+    }
+
+    fn is_interrupted(&self) -> Result<bool> {
+        Ok(!self.ledger()?.entries.is_empty() && self.record()?.is_none_or(|record| !record.has_finished()))
+    }
+
+    fn earlier_line(&self, number: u32) -> PathBuf {
+        self.path.join(LINES).join(format!("run.{number}"))
+    }
+}
+
+impl Turn {
+    pub fn of(dir: &JobDir, allocation: &Allocation) -> Self {
+        let (lines, prefixes) = (dir.path.join(LINES), prefixes(allocation));
+        let kept = numbers(&lines, "run.")
+            .into_iter()
+            .rfind(|number| dir.earlier_line(*number).join(RECORD).exists())
+            .unwrap_or(0);
+        let before = numbers(&lines, &(prefixes[1].clone() + ".turn.")).last().map_or(0, |last| (*last).min(kept + 1));
+        Self { before, kept, prefixes: Some(prefixes) }
+    }
+
+    /// Whether an earlier line in this allocation has had the directory's own run.
+    pub fn is_later(&self) -> bool {
+        self.before > self.kept
+    }
+
+    /// The first of the kept runs from here on that `is_ours`.
+    pub fn find_kept(
+        &mut self,
+        dir: &JobDir,
+        key: Option<&Path>,
+        is_ours: impl Fn(&Record) -> bool,
+    ) -> Result<Option<(JobDir, Record)>> {
+        for before in self.before..self.kept {
+            let mut kept = JobDir::open(Some(&dir.earlier_line(before + 1)), dir.access.trust)?;
+            let record = if kept.unlock(key).is_ok() { kept.record()? } else { None };
+            if let Some(record) = record.filter(&is_ours) {
+                (self.before, kept.name) = (before, dir.name.clone());
+                return Ok(Some((kept, record)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// This line has the directory's own run.
+    pub fn move_to_own(&mut self) {
+        self.before = self.kept;
+    }
+
+    /// This line starts a run. The directory's own is kept if it was an earlier line's, and later lines' are given up.
+    pub fn make_room(&self, dir: &JobDir) -> Result<()> {
+        for number in numbers(&dir.path.join(LINES), "run.")
+            .into_iter()
+            .rev()
+            .filter(|number| *number > self.before.min(self.kept))
+        {
+            fs::remove_dir_all(dir.earlier_line(number))
+                .with_context(|| format!("cannot clear {}", dir.name.display()))?;
+        }
+        if self.is_later() {
+            let place = dir.earlier_line(self.before);
+            private::create_dir(&place)?;
+            [OUTPUTS, RECORD]
+                .into_iter()
+                .try_for_each(|name| private::rename(&dir.path.join(name), &place.join(name)))?;
+            ckpt_core::files::sync_parent(&place.join(RECORD));
+        }
+        Ok(())
+    }
+
+    /// Tells the script's next lines.
+    pub fn take(&self, dir: &JobDir) -> Result<()> {
+        let Some([job, run]) = &self.prefixes else { return Ok(()) };
+        let lines = dir.path.join(LINES);
+        private::create_dir(&lines)?;
+        for entry in entries(&lines) {
+            let name = entry.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            let is_superseded = if name.starts_with(run) {
+                name.contains(".turn.")
+            } else {
+                name.starts_with(job) && !name.contains(".launch.")
+            };
+            _ = (is_superseded || name.contains('-') && self.before == 0 && is_older(&entry, LIFE))
+                .then(|| fs::remove_file(&entry));
+        }
+        symlink(".", lines.join(format!("{run}.turn.{}", self.before + 1)))
+            .with_context(|| format!("cannot write in {}", dir.name.display()))
+    }
+}
+
+/// Where rank 0 tells the others, which a launcher has started around ckpt, what it has decided for their line.
+pub struct Signpost(PathBuf);
+
+pub enum Sign {
+    RunIn(PathBuf),
+    Exit(u8),
+}
+
+impl Signpost {
+    /// `first` is the directory that the line's identity or its `--dir` leads to.
+    pub fn new(first: &Path, allocation: &Allocation, launch: &str) -> Self {
+        Self(first.join(LINES).join(format!("{}.launch.{}", prefixes(allocation)[0], short_hash(&[launch.as_bytes()]))))
+    }
+
+    /// Only the first sign counts.
+    pub fn put_up(&self, sign: Sign) {
+        let target = match sign {
+            Sign::RunIn(dir) => dir,
+            Sign::Exit(status) => status.to_string().into(),
+        };
+        _ = self.0.parent().map(private::create_dir);
+        _ = symlink(target, &self.0);
+    }
+
+    /// Whether rank 0 has at least been here.
+    pub fn has_place(&self) -> bool {
+        self.0.ancestors().nth(2).is_some_and(Path::exists)
+    }
+
+    pub fn read(&self) -> Option<Sign> {
+        // Listing the directory makes a network file system look again for a name that it has found missing.
+        let target = fs::read_link(entries(self.0.parent()?).find(|entry| *entry == self.0)?).ok()?;
+        Some(
+            str::from_utf8(target.as_os_str().as_bytes())
+                .ok()
+                .and_then(|text| text.parse().ok())
+                .map_or(Sign::RunIn(target), Sign::Exit),
+        )
+    }
+}

@@ -1,0 +1,54 @@
+//! Where a command stands: in which scheduler's job, and among which other ranks.
+
+use crate::batch::Line;
+use crate::job::lines::{Sign, Signpost};
+use crate::ranks::{environment, outside};
+use anyhow::Result;
+use ckpt_policy::scheduler::Allocation;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Names the job's directory, when ckpt starts itself again to try an older checkpoint.
+pub const FALLS_BACK_IN: &str = "CKPT_FALLS_BACK_IN";
+
+pub struct Place {
+    pub line: Option<Arc<Line>>,
+    pub signpost: Option<Signpost>,
+    pub falls_back_in: Option<PathBuf>,
+}
+
+impl Place {
+    /// `first` is the directory that the command names, or that its identity leads to. The caller has one thread.
+    pub fn new(line: Option<Arc<Line>>, first: &Path) -> Self {
+        let falls_back_in = std::env::var_os(FALLS_BACK_IN).map(PathBuf::from);
+        environment::set(FALLS_BACK_IN, None);
+        Self { signpost: outside::signpost(first, line.as_deref()), line, falls_back_in }
+    }
+
+    pub fn allocation(&self) -> Option<&Allocation> {
+        self.line.as_ref().map(|line| &line.allocation)
+    }
+
+    /// The same, if this is a line that has yet to find its place among those of a batch script.
+    pub fn in_script(&self) -> Option<&Allocation> {
+        let can_tell_ranks = outside::rank().is_none() || self.signpost.is_some();
+        self.allocation().filter(|allocation| allocation.is_batch && can_tell_ranks && self.falls_back_in.is_none())
+    }
+
+    /// From now on a failure leaves work half done.
+    pub fn commit(&self) {
+        _ = self.line.as_ref().map(|line| line.is_under_way.store(true, Relaxed));
+    }
+
+    pub fn show(&self, sign: Sign) {
+        _ = self.signpost.as_ref().map(|signpost| signpost.put_up(sign));
+    }
+
+    /// Other ranks end as this one does, if no job has been run.
+    pub fn conclude(&self, run: impl FnOnce() -> Result<u8>) -> Result<u8> {
+        let outcome = run();
+        self.show(Sign::Exit(*outcome.as_ref().unwrap_or(&crate::REFUSED)));
+        outcome
+    }
+}

@@ -1,0 +1,266 @@
+//! Stops a job just in time, and decides what then becomes of its scheduler's job.
+
+use super::{Event, Reason, Supervisor, Watch};
+use crate::batch::{Departure, Line};
+use crate::job::Checkpoint;
+use crate::output::{alert, detail, event};
+use crate::ranks::conductor::Conductor;
+use crate::ranks::hub::spawn;
+use ckpt_policy::scheduler::{Fate, Outlook, PATIENCE};
+use ckpt_policy::{Cost, Load, Margin};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// How often the scheduler is asked, which spares it: by a job that needs a preemption's grace time, and by any other.
+const POLLS: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(300)];
+/// A job needs it if a stop costs more than this.
+const DEAR: Duration = Duration::from_secs(5);
+/// The job is weighed each time that half of what was left has passed, within these bounds.
+const LOOKS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(300)];
+/// The pauses between tries at a stop that fails.
+const RETRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
+/// An attempt has got somewhere if it has saved this much running time, and a twentieth of what its restart took.
+const PROGRESS: Duration = Duration::from_millis(100);
+/// The first attempt without progress may have had little of its allocation.
+const STALLS: u32 = 2;
+
+pub struct Deadline {
+    /// When this process began, and when the job began to run under it.
+    began: Instant,
+    resumed: Instant,
+    /// The scheduler's.
+    limit: Option<Instant>,
+    is_evicted: bool,
+    /// When to look at the clock and the job again.
+    pub next: Option<Instant>,
+    retry: Duration,
+    /// What this attempt has measured. Until it has, the last attempt's stands in.
+    cost: Option<Cost>,
+    has_rehearsed: bool,
+    has_progress: bool,
+    is_dear: Arc<AtomicBool>,
+    /// Whether a signal that announces the job's end has come.
+    pub is_signalled: bool,
+    requeueing: Option<JoinHandle<()>>,
+}
+
+impl Deadline {
+    pub fn new(began: Instant) -> Self {
+        let now = Instant::now();
+        Self {
+            began,
+            resumed: now,
+            limit: None,
+            is_evicted: false,
+            next: Some(now),
+            retry: RETRIES[0],
+            cost: None,
+            has_rehearsed: false,
+            has_progress: false,
+            is_dear: Arc::default(),
+            is_signalled: false,
+            requeueing: None,
+        }
+    }
+
+    /// The scheduler's commands are this process's descendants too, and must not be ended with the job.
+    pub fn await_requeue(&mut self) {
+        _ = self.requeueing.take().map(JoinHandle::join);
+    }
+
+    pub fn hear(&mut self, outlook: Outlook, line: &Line) {
+        // Variables may outlast their job, as in a terminal multiplexer.
+        self.is_evicted = outlook.fate == Fate::Evicted && (line.allocation.is_batch || self.limit.is_some());
+        let limit = outlook.left().filter(|_| outlook.fate == Fate::Running).map(|left| Instant::now() + left);
+        if let (None, Some(left)) = (self.limit, limit.and(outlook.left())) {
+            detail(format_args!(
+                "{} has {} left",
+                line.allocation.title(),
+                humantime::format_duration(Duration::from_secs(left.as_secs()))
+            ));
+        }
+        (self.limit, self.next) = (limit, Some(Instant::now()));
+    }
+}
+
+/// Administrators change limits, and a preemption with a grace time tells a batch script nothing.
+fn follow_scheduler(line: &Line, watch: &Watch, is_dear: &AtomicBool, (needs_limit, requeues): (bool, bool)) {
+    let (mut pause, mut has_begun) = (RETRIES[0], false);
+    loop {
+        let asked = Instant::now();
+        match line.outlook(PATIENCE) {
+            Ok(outlook) => (_, pause) = (watch.events.send(Event::Outlook(outlook)), POLLS[1]),
+            Err(error) => {
+                if needs_limit && !has_begun && watch.job.is_running() {
+                    alert(format_args!(
+                        "cannot learn the time limit of {}: {error:#}; give it with --stop-after",
+                        line.allocation.title()
+                    ));
+                }
+                pause = (2 * pause).min(POLLS[1]);
+            }
+        }
+        if !std::mem::replace(&mut has_begun, true) && line.allocation.is_batch {
+            std::thread::sleep(RETRIES[0]);
+            line.warn_if_exposed();
+            _ = requeues.then(|| line.scheduler.allow_reruns(&line.allocation));
+        }
+        while asked.elapsed() < if is_dear.load(Relaxed) { pause.min(POLLS[0]) } else { pause } {
+            std::thread::sleep(pause.min(POLLS[0]) / 4);
+        }
+    }
+}
+
+impl Supervisor {
+    pub(super) fn start_clock(&mut self) -> anyhow::Result<()> {
+        self.deadline.resumed = Instant::now();
+        let Some(line) = self.line.clone() else { return Ok(()) };
+        let (watch, is_dear, wishes) = (
+            self.watch.clone(),
+            self.deadline.is_dear.clone(),
+            (self.record.course.stop_after.is_none(), self.record.course.requeues),
+        );
+        spawn("scheduler", move || follow_scheduler(&line, &watch, &is_dear, wishes))
+    }
+
+    /// A checkpoint that began then has been taken in this time, its drain aside.
+    pub(super) fn measure(&mut self, checkpoint: &Checkpoint, began: Instant, time: Duration) {
+        let Deadline { cost, began: started, resumed, has_progress, is_dear, .. } = &mut self.deadline;
+        let cost = cost.get_or_insert_default();
+        (cost.save, cost.memory) = (cost.save.max(time), cost.memory.max(checkpoint.summary.totals.memory_bytes));
+        cost.drain = self.vault.slowest_drain();
+        is_dear.store(cost.save + cost.drain > DEAR, Relaxed);
+        self.record.course.cost = *cost;
+        *has_progress |= self.record.attempts == 1 || began - *resumed > PROGRESS.max((*resumed - *started) / 20);
+    }
+
+    fn margin(&self, deadline: Instant) -> Margin {
+        let conductor = Conductor::new(&self.steps, self.record.began, &|| Ok(()), &|_| ());
+        let (memory, nodes) = (self.watch.job.weigh() + conductor.weigh(), self.vault.books.depots.all().len() as u64);
+        let levels = &self.dir.levels;
+        let drain_rate = levels.has_local().then(|| levels.drain_rate.map_or(u64::MAX, u64::from));
+        let cost = self.record.course.cost;
+        Cost { drain: cost.drain.max(self.vault.slowest_drain()), ..cost }
+            .margin(Load { memory, nodes, drain_rate }, deadline.saturating_duration_since(self.deadline.began))
+    }
+
+    /// Says whether it is time for a checkpoint.
+    pub(super) fn look(&mut self) -> Option<Reason> {
+        let own = self.record.course.stop_after.map(|time| self.deadline.began + time);
+        self.deadline.next = None;
+        if self.deadline.is_evicted {
+            return Some(Reason::Deadline);
+        }
+        let deadline = own.into_iter().chain(self.deadline.limit).min()?;
+        let (margin, now) = (self.margin(deadline), Instant::now());
+        if let Some(left) = deadline.checked_duration_since(now + margin.time) {
+            self.deadline.next = Some(now + (left / 2).clamp(LOOKS[0], LOOKS[1]).min(left));
+            return None;
+        }
+        // The limit may have been extended since the scheduler was last asked.
+        if let Some(line) = self.line.clone().filter(|_| Some(deadline) != own) {
+            _ = line
+                .outlook((margin.time / 4).clamp(RETRIES[0], PATIENCE))
+                .map(|outlook| self.deadline.hear(outlook, &line));
+            if self.deadline.limit.is_none_or(|limit| limit > deadline + 2 * RETRIES[0]) {
+                return None;
+            }
+        }
+        let rehearses = margin.is_mostly_guessed && deadline.saturating_duration_since(now) > margin.time / 2;
+        if rehearses && !std::mem::replace(&mut self.deadline.has_rehearsed, true) {
+            detail("the time limit draws near; taking a checkpoint to learn what one costs");
+            self.deadline.next = Some(now);
+            return Some(Reason::Interval);
+        }
+        Some(Reason::Deadline)
+    }
+
+    /// The stop has failed.
+    pub(super) fn try_again(&mut self) {
+        let Deadline { next, retry, .. } = &mut self.deadline;
+        (*next, *retry) = (Some(Instant::now() + *retry), (2 * *retry).min(RETRIES[1]));
+    }
+
+    /// Whether a signal that is not the supervisor's own `SIGTERM` announces the job's end.
+    pub(super) fn is_being_ended(&self) -> bool {
+        self.line.as_ref().is_some_and(|line| line.fate(true).0 != Fate::Running)
+    }
+
+    /// A job that is past its limit may be killed before this checkpoint is done, and then continues from the last.
+    pub(super) fn requeue_ahead(&mut self) {
+        let is_due = |line: &Arc<Line>| {
+            line.scheduler.shows_endings() && self.deadline.has_progress && self.objection().is_none()
+        };
+        let Some(line) = self.line.clone().filter(is_due).filter(|_| self.deadline.requeueing.is_none()) else {
+            return;
+        };
+        let requeue = move || {
+            if line.outlook(PATIENCE).is_ok_and(|outlook| {
+                outlook.fate == Fate::Evicted && outlook.is_batch && outlook.left() == Some(Duration::ZERO)
+            }) {
+                line.requeue();
+            }
+        };
+        self.deadline.requeueing = std::thread::Builder::new().spawn(requeue).ok();
+    }
+
+    fn objection(&self) -> Option<Departure> {
+        let (course, stopped) = (&self.record.course, |why: String| {
+            Some(Departure::End(why + "; `--resume` continues it", crate::STOPPED))
+        });
+        match () {
+            () if self.vault.books.ledger().entries.is_empty() => {
+                Some(Departure::End("it has no checkpoint, and would only start over".into(), crate::REFUSED))
+            }
+            () if !course.requeues => stopped("ckpt has been given --no-requeue".into()),
+            () if course.max_requeues.is_some_and(|most| course.requeued >= most) => {
+                stopped(format!("--max-requeues {} has been reached", course.requeued))
+            }
+            () if !self.deadline.has_progress && course.stalls + 1 >= STALLS => Some(Departure::End(
+                format!(
+                    "it has made no progress in its last {STALLS} allocations; give it time to restart, work and be saved, and add `--resume`"
+                ),
+                crate::REFUSED,
+            )),
+            () => None,
+        }
+    }
+
+    /// For a job that is gone: what the scheduler says of it, and unless it may return to its script, what follows.
+    pub(super) fn departure(&mut self, is_deadline: bool) -> (Fate, Option<Departure>) {
+        let Some(line) = self.line.clone() else { return (Fate::Running, None) };
+        let is_signalled = self.deadline.is_signalled || self.watch.is_terminating();
+        let (fate, outlook) = line.fate(is_signalled);
+        let is_batch =
+            line.allocation.is_batch || line.allocation.is_task && outlook.is_some_and(|outlook| outlook.is_batch);
+        // Where a job that is being deleted shows as running, a signal may mean just that.
+        let is_wanted = is_deadline && (!is_signalled || line.scheduler.shows_endings() && outlook.is_some());
+        let departure = match fate {
+            _ if !is_batch => None,
+            _ if line.has_requeued.load(Relaxed) => Some(Departure::Requeue),
+            Fate::Requeued => Some(Departure::Requeued),
+            Fate::Ended => None,
+            Fate::Running if !is_wanted => None,
+            Fate::Running | Fate::Evicted => self.objection().or(Some(Departure::Requeue)),
+        };
+        let course = &mut self.record.course;
+        course.requeued += u32::from(matches!(departure, Some(Departure::Requeue)));
+        course.stalls = if self.deadline.has_progress {
+            0
+        } else {
+            course.stalls + u32::from(matches!(departure, Some(Departure::Requeue)))
+        };
+        if matches!(departure, Some(Departure::Requeued)) {
+            event(format_args!("{} has been requeued", line.allocation.title()));
+        }
+        (fate, departure)
+    }
+
+    /// Gives the exit status.
+    pub(super) fn leave(&self, departure: Option<Departure>, status: u8) -> u8 {
+        departure.zip(self.line.as_ref()).map_or(status, |(departure, line)| line.leave(departure))
+    }
+}
