@@ -50,8 +50,11 @@ pub const SHIM: u32 = 11;
 /// The connection goes on as the link to a shim, or to the stand-in for a launcher.
 pub const LIBRARY: u32 = 12;
 pub const STEP: u32 = 13;
+/// Like [`TERMINATE`], from a launcher, which must not wait for a checkpoint. An answer means that the signal is dropped.
+pub const SHIELD: u32 = 14;
+/// The same, from a process that uses MPI, and so may have to go on for a checkpoint to be possible. The first of
+/// `directories` is the signal. An answer means that the supervisor takes it over.
+pub const DEFER: u32 = 15;
 /// The job has got hold of a System V object: add its [`kind`](crate::settings::Alias::kind). `detail` is its real id,
 /// or -1 if the agent cannot know that.
 pub const IPC: u32 = 16;
-/// Like [`TERMINATE`], from a launcher, which must not wait for a checkpoint. An answer means that the signal is dropped.
-pub const SHIELD: u32 = 14;

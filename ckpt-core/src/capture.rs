@@ -231,6 +231,7 @@ impl Checkpointer {
         let mut capture = Capture { job, witness, saver: &mut saver, files: Files::default(), tasks: HashMap::new() };
         let table = Table::new(&job.inherited)?;
         let (descriptions, objects) = descriptors::capture(&table, &mut capture)?;
+        capture.files.forwarded(&job.inherited);
         capture.witness.enter_inputs(&mut capture.files);
         let files = capture.files.finish(&mut saver, &mut self.known, &mut unsynced);
         saver.while_frozen(&mut Staging::default())?;
@@ -280,6 +281,7 @@ fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl S
     });
     let processes = processes.collect::<Result<_>>()?;
     let (system_v, attached) = ipc::capture(capture)?;
+    capture.files.forwarded(&job.inherited);
     capture.witness.enter_inputs(&mut capture.files);
     let scratch_directories = capture.witness.enter_scratch(&mut capture.files).iter().map(BytePath::from).collect();
 

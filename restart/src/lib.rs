@@ -100,10 +100,13 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
 
     observer.committing()?;
     let scratch: Vec<PathBuf> = image.scratch_directories.iter().map(|directory| map.apply(directory)).collect();
-    let files =
-        rollback.carry_out(ckpt_core::proc::path(spawned.waiting[0].0.pid, "root"), &mut aside, notes, &|path| {
-            observer.claims(path)
-        });
+    let files = rollback.carry_out(
+        ckpt_core::proc::path(spawned.waiting[0].0.pid, "root"),
+        &inherited,
+        &mut aside,
+        notes,
+        &|path| observer.claims(path),
+    );
     notes.extend(aside.note());
     let files = files?;
     observer.rolled_back()?;

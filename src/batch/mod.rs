@@ -11,13 +11,15 @@ use crate::control::{self, Request};
 use crate::job::JobDir;
 use crate::job::owner::Owner;
 use crate::output::{alert, event};
+use crate::ranks::hub::spawn;
 use anyhow::Result;
 use ckpt_policy::scheduler::{Allocation, Fate, Outlook, PATIENCE, Scheduler};
-use roster::Roster;
+use roster::{Roster, Verdict};
 use script::Script;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::channel;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -25,6 +27,8 @@ use std::time::{Duration, Instant, SystemTime};
 const AHEAD: Duration = Duration::from_secs(15 * 60);
 /// How long a task outlives the requeue, so that the script on another node has been ended first.
 const LINGER: Duration = Duration::from_secs(3);
+/// The line that speaks for all is taken for dead if it has had nothing to wait for, and has said nothing, for this long.
+const LEADER: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -84,6 +88,10 @@ impl Line {
         _ = self.roster.get().map(Roster::strike_off);
     }
 
+    pub fn shell(&self) -> Option<nix::unistd::Pid> {
+        self.script.top()
+    }
+
     pub fn warn_if_exposed(&self) {
         if self.script.is_exposed() {
             alert(
@@ -137,36 +145,51 @@ impl Line {
         alert(format_args!("{} is not requeued: {why}", self.allocation.title()));
     }
 
-    /// Returns when another line is saved and stopped, or there is no more time to wait for that.
-    fn await_stop(&self, dir: &JobDir) {
-        let is_ours = || {
-            let claim = Owner::of(dir).filter(Owner::is_lively).and_then(|owner| owner.claim);
-            claim.and_then(|claim| claim.allocation).is_some_and(|theirs| theirs.is_same_run(&self.allocation))
+    fn runs_in(&self, dir: &JobDir) -> bool {
+        let claim = Owner::of(dir).filter(Owner::is_lively).and_then(|owner| owner.claim);
+        claim.and_then(|claim| claim.allocation).is_some_and(|theirs| theirs.is_same_run(&self.allocation))
+    }
+
+    /// Returns when the other lines are saved and stopped, or there is no more time for one that cannot be.
+    fn stop_others(&self, mut others: Vec<JobDir>) {
+        let has_time =
+            |outlook: Outlook| outlook.fate == Fate::Running && outlook.left().is_none_or(|left| left > 2 * RETRY);
+        let (failures, failed) = channel();
+        let ask = |dir: JobDir| {
+            let failures = failures.clone();
+            _ = spawn("line", move || {
+                _ = control::ask(&dir, Request::Leave, |_, _| ()).map_err(|_| failures.send(dir))
+            });
         };
-        let has_time = || {
-            self.outlook(PATIENCE).is_ok_and(|outlook| {
-                outlook.fate == Fate::Running && outlook.left().is_none_or(|left| left > 2 * RETRY)
-            })
-        };
-        while is_ours() && control::ask(dir, Request::Leave, |_, _| ()).is_err() && is_ours() && has_time() {
-            std::thread::sleep(RETRY);
+        others.retain(|dir| self.runs_in(dir));
+        others.iter().cloned().for_each(ask);
+        // One that has stopped by itself never answers.
+        while let Some(dir) = others.last() {
+            match failed.recv_timeout(POLL) {
+                Ok(dir) if self.runs_in(&dir) && !self.outlook(PATIENCE).is_ok_and(has_time) => {
+                    others.retain(|other| other.path != dir.path)
+                }
+                Ok(dir) => (std::thread::sleep(RETRY), ask(dir)).1,
+                Err(_) if self.runs_in(dir) => {}
+                Err(_) => others.retain(|dir| self.runs_in(dir)),
+            }
         }
     }
 
     /// The first line to leave has the others stop, and speaks for all. Gives the exit status.
     pub fn leave(&self, departure: Departure) -> u8 {
-        let roster = self.roster.get();
+        let (roster, mut since) = (self.roster.get(), Instant::now());
+        let others = || roster.map(Roster::others).unwrap_or_default();
         let status = loop {
             match roster.map(Roster::verdict) {
-                Some(roster::Verdict::Status(status)) => break status,
-                Some(roster::Verdict::Awaited) => std::thread::sleep(POLL),
-                Some(roster::Verdict::Ours) | None => {
-                    std::thread::scope(|scope| {
-                        for dir in roster.iter().flat_map(|roster| roster.others()) {
-                            _ = std::thread::Builder::new().spawn_scoped(scope, move || self.await_stop(&dir));
-                        }
-                    });
-                    let status = self.depart(&departure, roster.is_some_and(|roster| !roster.others().is_empty()));
+                Some(Verdict::Status(status)) => break status,
+                Some(Verdict::Awaited) if since.elapsed() < LEADER => std::thread::sleep(POLL),
+                Some(Verdict::Awaited) if others().iter().any(|dir| self.runs_in(dir)) => since = Instant::now(),
+                _ => {
+                    let others = others();
+                    let has_waited = !others.is_empty();
+                    self.stop_others(others);
+                    let status = self.depart(&departure, has_waited);
                     _ = roster.map(|roster| roster.announce(status));
                     break status;
                 }

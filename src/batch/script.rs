@@ -58,6 +58,10 @@ impl Script {
         Self { shells: proc::ancestors(Pid::this()).take_while(is_in_job).collect(), guard: OnceLock::new() }
     }
 
+    pub fn top(&self) -> Option<Pid> {
+        self.shells.last().copied()
+    }
+
     /// `notices` is the token of the supervisor's socket. The caller has one thread.
     pub fn guard(&self, notices: u64) -> Result<()> {
         let Some((top, inner)) = self.shells.split_last() else { return Ok(()) };

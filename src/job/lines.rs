@@ -5,9 +5,11 @@
 
 use super::owner::Owner;
 use super::{JobDir, OUTPUTS, RECORD, Record};
+use crate::ranks::environment;
 use anyhow::{Context, Result};
 use ckpt_policy::scheduler::Allocation;
 use ckpt_storage::{Trust, private};
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -20,6 +22,8 @@ pub(super) const LINES: &str = "lines";
 const PARALLEL: &str = "parallel";
 /// How long such a line leaves others to claim the directories that have their marks.
 const COURTESY: Duration = Duration::from_secs(1);
+/// So many fit in a symbolic link on any file system.
+const MARK_PARTS: usize = 110;
 /// No allocation lasts this long.
 const LIFE: Duration = Duration::from_secs(90 * 24 * 3600);
 
@@ -48,26 +52,58 @@ fn prefixes(allocation: &Allocation) -> [String; 2] {
     [job.clone(), job + &short_hash(&[allocation.run.as_bytes()])]
 }
 
-/// What may differ between lines with the same identity: their output file and their variables.
-fn mark(allocation: &Allocation) -> PathBuf {
-    let output = fs::canonicalize("/proc/self/fd/1").unwrap_or_default().to_string_lossy().replace(&allocation.id, "");
-    let (site, mut variables) = (crate::ranks::environment::of_site(), crate::ranks::environment::all());
-    variables.retain(|name, _| !site.contains_key(name) || name.as_os_str() == "SLURM_LOCALID");
-    short_hash(&[output.as_bytes(), &minicbor::to_vec(variables).unwrap_or_default()]).into()
+/// What may differ between lines with the same identity, as short hashes: their output file, and then each variable that
+/// the script has set.
+#[derive(Default, PartialEq)]
+pub struct Mark(Vec<String>);
+
+impl Mark {
+    /// `given` are the entries that the script began with, each ended by a zero.
+    pub fn here(allocation: &Allocation, given: &[u8]) -> Self {
+        let output =
+            fs::canonicalize("/proc/self/fd/1").unwrap_or_default().to_string_lossy().replace(&allocation.id, "");
+        let (site, given) = (environment::of_site(), given.split(|byte| *byte == 0).collect::<BTreeSet<_>>());
+        let variables = environment::all().into_iter().filter(|(name, _)| !site.contains_key(name));
+        let entries =
+            variables.map(|(name, value)| [name.as_os_str().as_bytes(), value.as_os_str().as_bytes()].join(&b'='));
+        let own = entries.filter(|entry| !given.contains(&entry[..]) && !entry.starts_with(b"PMI"));
+        Self(
+            [output.into_bytes()]
+                .into_iter()
+                .chain(own)
+                .take(MARK_PARTS)
+                .map(|part| short_hash(&[&part])[..8].into())
+                .collect(),
+        )
+    }
+
+    fn read(link: &Path) -> Self {
+        Self(fs::read_link(link).unwrap_or_default().to_string_lossy().split(',').map(String::from).collect())
+    }
+
+    /// Nothing if the output differs.
+    fn likeness(&self, other: &Self) -> Option<usize> {
+        (self.0.first() == other.0.first()).then(|| self.0.iter().filter(|part| other.0.contains(part)).count())
+    }
 }
 
 /// Claims the directory for the next line whose identity has led to `first`. With `resumes`, that is the last one's if it
 /// has been interrupted.
-pub fn numbered(first: &Path, allocation: &Allocation, resumes: bool, trust: Trust) -> Result<PathBuf> {
-    let (lines, claim, mark) = (first.join(LINES), prefixes(allocation)[1].clone() + ".line.", mark(allocation));
+pub fn numbered(
+    first: &Path,
+    (allocation, mark): (&Allocation, &Mark),
+    resumes: bool,
+    trust: Trust,
+) -> Result<PathBuf> {
+    let (lines, claim) = (first.join(LINES), prefixes(allocation)[1].clone() + ".line.");
     private::create_dir(&lines)?;
     private::check(first, trust)?;
     let name = |number: u32| match number {
         1 => first.to_owned(),
         _ => PathBuf::from([first.as_os_str(), format!("-{number}").as_ref()].join("".as_ref())),
     };
-    let (has_mark, mut has_waited) =
-        (|number: &u32| fs::read_link(lines.join(format!("mark.{number}"))).is_ok_and(|found| found == mark), false);
+    let (marked, mut has_waited) = (|number: u32| lines.join(format!("mark.{number}")), false);
+    let has_mark = |number: &u32| Mark::read(&marked(*number)) == *mark;
     loop {
         let taken = numbers(&lines, &claim);
         if let Some(last) = taken.last() {
@@ -77,19 +113,19 @@ pub fn numbered(first: &Path, allocation: &Allocation, resumes: bool, trust: Tru
                 None => _ = symlink(".", lines.join(PARALLEL)),
             }
         }
-        let free = if lines.join(PARALLEL).is_symlink() { &numbers(&lines, "mark.") - &taken } else { BTreeSet::new() };
-        let own = free.iter().copied().find(has_mark);
-        if own.is_none() && !free.is_empty() && !std::mem::replace(&mut has_waited, true) {
+        let known = if lines.join(PARALLEL).is_symlink() { numbers(&lines, "mark.") } else { BTreeSet::new() };
+        let likeness = |number: u32| Some((mark.likeness(&Mark::read(&marked(number)))?, Reverse(number)));
+        let nearest = known.difference(&taken).copied().filter_map(likeness).max().map(|(_, Reverse(number))| number);
+        if nearest.is_some_and(|nearest| !has_mark(&nearest)) && !std::mem::replace(&mut has_waited, true) {
             std::thread::sleep(COURTESY);
             continue;
         }
-        let number = own.or((1..).find(|number| !taken.contains(number))).unwrap_or(1);
+        let number = nearest.or((1..).find(|number| !taken.contains(number) && !known.contains(number))).unwrap_or(1);
         match symlink(".", lines.join(format!("{claim}{number}"))) {
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => continue,
             claimed => claimed.with_context(|| format!("cannot write in {}", first.display()))?,
         }
-        let marked = lines.join(format!("mark.{number}"));
-        _ = own.is_none().then(|| (fs::remove_file(&marked), symlink(&mark, &marked)));
+        _ = (!has_mark(&number)).then(|| (fs::remove_file(marked(number)), symlink(mark.0.join(","), marked(number))));
         return Ok(name(number));
     }
 }

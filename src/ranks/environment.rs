@@ -44,6 +44,13 @@ pub fn mpi_place() -> Option<(u32, u32)> {
     first_number(&MPI_RANKS).zip(first_number(&SIZES))
 }
 
+/// Whether these entries, each ended by a zero, are those of a process that a launcher has started.
+pub fn marks_task(entries: &[u8]) -> bool {
+    let mut names = entries.split(|byte| *byte == 0).filter_map(|entry| entry.split(|byte| *byte == b'=').next());
+    let marks = if mpi_place().is_some() { &MPI_RANKS[..] } else { &["SLURM_STEP_ID"] };
+    names.any(|name| marks.iter().any(|mark| mark.as_bytes() == name))
+}
+
 pub fn place() -> Option<(u32, u32)> {
     mpi_place().or_else(|| first_number(&[SLURM_RANK]).zip(first_number(&SIZES[2..])))
 }

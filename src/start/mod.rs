@@ -1,5 +1,6 @@
 //! Decides whether a job starts, continues or is left alone, and hands it to the supervisor.
 
+mod outlets;
 mod place;
 mod resume;
 
@@ -14,7 +15,6 @@ use crate::supervisor::{self, Cast, FallBack, Sockets, Supervised};
 use anyhow::{Context, Result, bail, ensure};
 use ckpt_core::agent::Preload;
 use ckpt_core::contents::{Loader, Meter};
-use ckpt_core::descriptors::Inherited;
 use ckpt_core::files::{Aside, put_back_outputs};
 use ckpt_core::image::Image;
 use ckpt_core::journal::Recorder;
@@ -122,7 +122,7 @@ impl<'a> Attempt<'a> {
             command,
             run.cpu,
             &self.birthright,
-            Inherited::all()?,
+            outlets::inherited(self.place.line.as_deref())?,
             self.preload(&record)?,
             &self.sockets.notices,
         )?;
@@ -171,7 +171,13 @@ impl<'a> Attempt<'a> {
         let (image, mut aside) = (Image::decode(reader.body())?, Aside::new(self.dir.kept(record.attempts)));
         let loader = Loader { contents: &image.contents, reader: &reader, meter: &Meter::default() };
         refuse_changes(
-            &put_back_outputs(&image.files, loader, &Inherited::all()?, &excused, &mut aside)?,
+            &put_back_outputs(
+                &image.files,
+                loader,
+                &outlets::inherited(self.place.line.as_deref())?,
+                &excused,
+                &mut aside,
+            )?,
             "--fresh runs the job again",
         )?;
         aside.note().into_iter().for_each(output::alert);
@@ -209,10 +215,9 @@ pub fn run(run: Run, line: Option<Arc<Line>>) -> Result<u8> {
         return outside::follow(Some(&first), trust, &run.command, wish == Earlier::Resume, place.signpost);
     }
     place.conclude(|| {
-        let numbered = place
-            .in_script()
-            .filter(|_| run.dir.is_none())
-            .map(|allocation| lines::numbered(&first, allocation, wish == Earlier::Resume, trust));
+        let numbered = place.in_script().filter(|_| run.dir.is_none()).map(|allocation| {
+            lines::numbered(&first, (allocation, &place.mark(allocation)), wish == Earlier::Resume, trust)
+        });
         let name = numbered
             .transpose()?
             .or(place.falls_back_in.clone().filter(|_| run.dir.is_none()))

@@ -1,7 +1,7 @@
 //! Where a command stands: in which scheduler's job, and among which other ranks.
 
 use crate::batch::Line;
-use crate::job::lines::{Sign, Signpost};
+use crate::job::lines::{Mark, Sign, Signpost};
 use crate::ranks::{environment, outside};
 use anyhow::Result;
 use ckpt_policy::scheduler::Allocation;
@@ -34,6 +34,14 @@ impl Place {
     pub fn in_script(&self) -> Option<&Allocation> {
         let can_tell_ranks = outside::rank().is_none() || self.signpost.is_some();
         self.allocation().filter(|allocation| allocation.is_batch && can_tell_ranks && self.falls_back_in.is_none())
+    }
+
+    pub fn mark(&self, allocation: &Allocation) -> Mark {
+        let shell = self.line.as_ref().filter(|_| !allocation.is_task).and_then(|line| line.shell());
+        Mark::here(
+            allocation,
+            &shell.and_then(|shell| ckpt_core::proc::read(shell, "environ").ok()).unwrap_or_default(),
+        )
     }
 
     /// From now on a failure leaves work half done.

@@ -8,7 +8,6 @@ use crate::output::{Progress, alert};
 use crate::ranks::protocol::Resumption;
 use crate::supervisor::{Cast, Restarting, Supervised, resumed_steps};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use ckpt_core::descriptors::Inherited;
 use ckpt_core::files::Aside;
 use ckpt_core::image::Image;
 use ckpt_core::journal::History;
@@ -185,8 +184,11 @@ impl Resume {
 
         let mut witness = attempt.witness(&record);
         let source = Source { image: &image, reader: &reader, history, map, died: attempt.lease.died() };
-        let (inherited, preload, aside) =
-            (Inherited::all()?, attempt.preload(&record)?, Aside::new(dir.kept(record.attempts)));
+        let (inherited, preload, aside) = (
+            super::outlets::inherited(attempt.place.line.as_deref())?,
+            attempt.preload(&record)?,
+            Aside::new(dir.kept(record.attempts)),
+        );
         let setting = Setting {
             inherited,
             preload,

@@ -18,6 +18,8 @@ use std::time::{Duration, Instant};
 const POLLS: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(300)];
 /// A job needs it if a stop costs more than this.
 const DEAR: Duration = Duration::from_secs(5);
+/// Schedulers count in whole seconds, and must hear of a requeue before the limit.
+const LEEWAY: Duration = Duration::from_secs(2);
 /// The job is weighed each time that half of what was left has passed, within these bounds.
 const LOOKS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(300)];
 /// The pauses between tries at a stop that fails.
@@ -74,7 +76,10 @@ impl Deadline {
     pub fn hear(&mut self, outlook: Outlook, line: &Line) {
         // Variables may outlast their job, as in a terminal multiplexer.
         self.is_evicted = outlook.fate == Fate::Evicted && (line.allocation.is_batch || self.limit.is_some());
-        let limit = outlook.left().filter(|_| outlook.fate == Fate::Running).map(|left| Instant::now() + left);
+        let limit = outlook
+            .left()
+            .filter(|_| outlook.fate == Fate::Running)
+            .map(|left| Instant::now() + left.saturating_sub(LEEWAY));
         if let (None, Some(left)) = (self.limit, limit.and(outlook.left())) {
             detail(format_args!(
                 "{} has {} left",

@@ -4,7 +4,7 @@ use super::new_code::{self, Start};
 use super::{Event, Watch};
 use crate::ranks::hub::spawn;
 use crate::ranks::protocol::Failure;
-use ckpt_abi::notice::{LIBRARY, LOADED, Notice, SHIELD, SHIM, START, STEP, TERMINATE, UNHOOKED};
+use ckpt_abi::notice::{DEFER, LIBRARY, LOADED, Notice, SHIELD, SHIM, START, STEP, TERMINATE, UNHOOKED};
 use ckpt_core::capture::lock;
 use ckpt_core::proc;
 use ckpt_core::sys::{self, Listener, Peer};
@@ -23,6 +23,41 @@ const HOLD_POLL: u16 = 20;
 
 pub fn answer(socket: &OwnedFd) {
     _ = sys::send(socket, &[0], &[], libc::MSG_DONTWAIT);
+}
+
+/// A signal from outside that may announce the end of a scheduler's job.
+enum Held {
+    /// It waits, until the socket is closed.
+    ByThread(#[expect(dead_code)] OwnedFd),
+    ByLauncher(OwnedFd),
+    /// It is sent again.
+    ForProcess(Pid, i32),
+}
+
+impl Held {
+    /// Nothing if it is to be delivered at once.
+    fn new(notice: Notice, socket: OwnedFd, process: Pid, watch: &Watch) -> Option<Self> {
+        let is_ours = || proc::ancestors(Pid::from_raw(notice.detail)).any(|ancestor| ancestor == Pid::this());
+        match notice.kind {
+            SHIELD => (!is_ours()).then_some(Self::ByLauncher(socket)),
+            _ if watch.job.has_inner(notice.detail) => None,
+            DEFER => (answer(&socket), Some(Self::ForProcess(process, notice.directories[0]))).1,
+            _ => Some(Self::ByThread(socket)),
+        }
+    }
+
+    fn stays(&self, is_recent: bool, watch: &Watch) -> bool {
+        match self {
+            Self::ByLauncher(socket) if watch.is_terminating() => answer(socket),
+            _ if is_recent || watch.is_terminating() => return true,
+            Self::ForProcess(process, signal) if watch.job.has(*process) => {
+                // SAFETY: the value is not used. The agent does not hold back a signal that comes this way.
+                unsafe { libc::sigqueue(process.as_raw(), *signal, libc::sigval { sival_ptr: std::ptr::null_mut() }) };
+            }
+            _ => {}
+        }
+        false
+    }
 }
 
 /// After a restart the number may lead to something else, so only the agent's own empty file is written.
@@ -53,10 +88,7 @@ fn serve_link(kind: u32, socket: OwnedFd, process: Pid, watch: &Watch) {
 pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
     // Connections whose notices have yet to come.
     let mut connected: Vec<(OwnedFd, Peer)> = Vec::new();
-    // Threads that wait with a `SIGTERM`.
-    let mut held: Vec<(OwnedFd, Instant)> = Vec::new();
-    // Launchers that do.
-    let mut shielded: Vec<(OwnedFd, Instant)> = Vec::new();
+    let mut held: Vec<(Held, Instant)> = Vec::new();
     let (mut message, mut closes) = (vec![0; size_of::<Notice>() + 2 * libc::PATH_MAX as usize], None::<OwnedFd>);
     loop {
         let sources = [listener.as_fd()]
@@ -64,10 +96,7 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
             .chain(closes.as_ref().map(AsFd::as_fd))
             .chain(connected.iter().map(|(socket, _)| socket.as_fd()));
         let mut sources: Vec<PollFd> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        _ = poll(
-            &mut sources,
-            if held.is_empty() && shielded.is_empty() { PollTimeout::NONE } else { HOLD_POLL.into() },
-        );
+        _ = poll(&mut sources, if held.is_empty() { PollTimeout::NONE } else { HOLD_POLL.into() });
         let (has_caller, has_closes) =
             (sources[0].any() == Some(true), closes.is_some() && sources[1].any() == Some(true));
         if has_closes {
@@ -83,14 +112,8 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
                 received => received.map_or(0, |(length, _)| length),
             };
             match Notice::read_from_prefix(&message[..length]).ok().filter(|_| peer.trusted) {
-                Some((notice, _)) if notice.kind == TERMINATE => {
-                    held.extend((!watch.job.has_inner(notice.detail)).then(|| (socket, Instant::now())));
-                    continue;
-                }
-                Some((notice, _)) if notice.kind == SHIELD => {
-                    let is_outsider =
-                        !proc::ancestors(Pid::from_raw(notice.detail)).any(|ancestor| ancestor == Pid::this());
-                    shielded.extend(is_outsider.then(|| (socket, Instant::now())));
+                Some((notice, _)) if matches!(notice.kind, TERMINATE | SHIELD | DEFER) => {
+                    held.extend(Held::new(notice, socket, peer.pid, watch).map(|signal| (signal, Instant::now())));
                     continue;
                 }
                 Some((notice, _)) if notice.kind == START => {
@@ -115,10 +138,6 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
             }
             answer(&socket);
         }
-        held.retain(|(_, since)| since.elapsed() < HOLD || watch.is_terminating());
-        if watch.is_terminating() {
-            shielded.drain(..).for_each(|(socket, _)| answer(&socket));
-        }
-        shielded.retain(|(_, since)| since.elapsed() < HOLD);
+        held.retain(|(signal, since)| signal.stays(since.elapsed() < HOLD, watch));
     }
 }

@@ -3,19 +3,17 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::harness::{Job, Mpi, Sandbox, places, source, wait_for};
+use crate::harness::{Job, Mpi, Sandbox, binaries, places, source, wait_for};
 
 pub const RANKS: u32 = 3;
 
-/// Slurm takes a node for dead after a few seconds of silence, so clusters do not compete for the processors.
-static MACHINE: Mutex<()> = Mutex::new(());
+/// Clusters compete for the processors, so a node is taken for dead only where a test says so.
+const PATIENT: [&str; 2] = ["SlurmdTimeout=300", "MessageTimeout=20"];
 
 pub struct Cluster {
     /// Its commands run on the controller, as the ordinary user `alice`.
     pub sandbox: Sandbox,
-    _turn: MutexGuard<'static, ()>,
 }
 
 impl Cluster {
@@ -24,15 +22,65 @@ impl Cluster {
     }
 
     pub fn with_program(mpi: Mpi, program: &str) -> Self {
+        Self::with_settings(mpi, program, &[])
+    }
+
+    /// `settings` are lines of `slurm.conf`.
+    pub fn with_settings(mpi: Mpi, program: &str, settings: &[&str]) -> Self {
+        Self::around(mpi.sandbox(program), settings)
+    }
+
+    pub fn configured(settings: &[&str]) -> Self {
+        Self::around(Sandbox::new(), settings)
+    }
+
+    fn around(sandbox: Sandbox, settings: &[&str]) -> Self {
         assert!(nix::unistd::geteuid().is_root(), "the cluster needs root: run `scripts/test --test cluster`");
-        let sandbox = mpi.sandbox(program);
-        let mut cluster = Self { sandbox, _turn: MACHINE.lock().unwrap_or_else(PoisonError::into_inner) };
+        let mut cluster = Self { sandbox };
         fs::set_permissions(cluster.sandbox.path(".."), Permissions::from_mode(0o755)).unwrap();
-        assert!(cluster.script("up").status().unwrap().success(), "the cluster does not boot");
-        let enter = format!("'{}' exec ../slurm", source("scripts/cluster").display());
-        cluster.sandbox.succeed(&format!("{enter} chown -R alice: . ../home ../tmp"));
-        cluster.sandbox.gateway = format!("AS=alice {enter}");
+        let is_open = |line: &&str| !settings.iter().any(|given| given.split('=').next() == line.split('=').next());
+        let settings: Vec<&str> = PATIENT.into_iter().filter(is_open).chain(settings.iter().copied()).collect();
+        assert!(
+            cluster.script("up").env("EXTRA_CONF", settings.join("\n")).status().unwrap().success(),
+            "the cluster does not boot"
+        );
+        cluster.sandbox.gateway = cluster.hand_over(&cluster.sandbox);
         cluster
+    }
+
+    /// Gives a directory to `alice`, and returns the gateway for her commands.
+    fn hand_over(&self, sandbox: &Sandbox) -> String {
+        fs::set_permissions(sandbox.path(".."), Permissions::from_mode(0o755)).unwrap();
+        self.administer(&format!(
+            "chown -R alice: {}",
+            ["", "../home", "../tmp"].map(|name| sandbox.path(name).display().to_string()).join(" ")
+        ));
+        format!("AS=alice '{}' exec '{}'", source("scripts/cluster").display(), self.sandbox.path("../slurm").display())
+    }
+
+    /// Another directory for a job of hers.
+    pub fn admit(&self, mut sandbox: Sandbox) -> Sandbox {
+        sandbox.gateway = self.hand_over(&sandbox);
+        sandbox
+    }
+
+    /// Runs a command as root, and gives what it prints.
+    #[track_caller]
+    pub fn administer(&self, line: &str) -> String {
+        self.administer_on("ctl", line)
+    }
+
+    #[track_caller]
+    pub fn administer_on(&self, node: &str, line: &str) -> String {
+        let mut command = self.script("exec");
+        command.args(["sh", "-c", line]).env("ON", node).env("PATH", format!("{}:/usr/bin:/bin", binaries().display()));
+        let output = command.current_dir(self.sandbox.path("")).output().unwrap();
+        assert!(output.status.success(), "`{line}` fails: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn start_grid_engine(&self) {
+        assert!(self.script("grid-engine").status().unwrap().success(), "Grid Engine does not start");
     }
 
     fn script(&self, verb: &str) -> Command {

@@ -2,6 +2,7 @@
 
 mod harness;
 
+mod batch;
 mod commands;
 mod context;
 mod events;

@@ -23,7 +23,7 @@ mod timerfd;
 mod unix;
 
 pub use io_uring::Rings;
-pub use stream::Inherited;
+pub use stream::{Inherited, Outlet};
 pub use table::{Descriptor, Descriptors, Held, Table};
 
 use crate::capture::Capture;

@@ -16,7 +16,7 @@ use std::fs::{self, Metadata};
 use std::io::IsTerminal;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// A descriptor that the job gets from whoever starts it.
 pub struct Inherited {
@@ -24,6 +24,13 @@ pub struct Inherited {
     pub fd: OwnedFd,
     /// Whether it came in append mode, which means that others may write to it. `make` turns that mode on for itself.
     appends: bool,
+    pub outlet: Option<Outlet>,
+}
+
+/// The file that something outside the job forwards a stream to.
+pub struct Outlet {
+    pub path: PathBuf,
+    pub appends: bool,
 }
 
 impl Inherited {
@@ -34,7 +41,7 @@ impl Inherited {
             let fd = unsafe { BorrowedFd::borrow_raw(number) };
             fcntl(fd, FcntlArg::F_GETFD).ok().filter(|flags| flags & FdFlag::FD_CLOEXEC.bits() == 0)?;
             let appends = fcntl(fd, FcntlArg::F_GETFL).ok()? & libc::O_APPEND != 0;
-            Some(fd.try_clone_to_owned().map(|fd| Self { number, fd, appends }))
+            Some(fd.try_clone_to_owned().map(|fd| Self { number, fd, appends, outlet: None }))
         });
         Ok(inherited.collect::<Result<_, _>>()?)
     }
@@ -45,8 +52,11 @@ impl Inherited {
 
     /// Anything else, such as `/dev/null` or a file at a higher number, is like what the job opens itself.
     pub(super) fn is_stream(&self) -> bool {
-        let kind = self.metadata().map(|file| file.file_type());
-        kind.is_some_and(|kind| kind.is_fifo() || kind.is_socket() || kind.is_file() && self.number <= 2)
+        self.is_channel() || self.number <= 2 && self.metadata().is_some_and(|file| file.is_file())
+    }
+
+    pub fn is_channel(&self) -> bool {
+        self.metadata().is_some_and(|file| file.file_type().is_fifo() || file.file_type().is_socket())
             || self.fd.is_terminal()
     }
 
@@ -142,7 +152,7 @@ impl Resource for Stream {
             restore.inherited.retain(|given| given.number != self.number);
             let appends =
                 restore.image.files.get(file.0.0).is_some_and(|file| file.role == Role::Stream { shared: true });
-            restore.inherited.push(Inherited { number: self.number, fd: fd.try_clone()?, appends });
+            restore.inherited.push(Inherited { number: self.number, fd: fd.try_clone()?, appends, outlet: None });
             return Ok(vec![(self.id, fd)]);
         }
         let Some(given) = given.filter(|given| self.number <= 2 || given.is_stream()) else {

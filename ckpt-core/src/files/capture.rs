@@ -2,6 +2,7 @@
 
 use super::{File, FileId, REWRITABLE_LIMIT, Role, SMALL_LIMIT, Stamp};
 use crate::contents::{Content, ContentId, Kind, Origin, Saver, Window};
+use crate::descriptors::Inherited;
 use crate::proc::{self, Area, Memory};
 use crate::types::{PAGE, Span};
 use anyhow::{Context, Result, ensure};
@@ -138,6 +139,16 @@ impl Files {
             _ => usage.stream = Some(shared && usage.stream != Some(false)),
         }
         Ok(id)
+    }
+
+    /// Enters the files that these streams are forwarded to, unless the job has them itself.
+    pub fn forwarded(&mut self, streams: &[Inherited]) {
+        for path in streams.iter().filter_map(|stream| Some(&stream.outlet.as_ref()?.path)) {
+            if path.metadata().is_ok_and(|file| self.find(&file).is_none()) {
+                super::refill::await_launcher(path);
+                _ = path.metadata().map(|file| self.enter_named(path, &file).1.stream = Some(true));
+            }
+        }
     }
 
     /// Enters a file that is mapped. Gives nothing if it is a device. `visible` tells which of the mapping's addresses

@@ -2,6 +2,7 @@
 
 mod aside;
 mod capture;
+mod refill;
 mod restore;
 
 pub use aside::Aside;
@@ -66,7 +67,8 @@ pub enum Role {
         #[n(0)]
         append_only: bool,
     },
-    /// A standard stream. It is stored whole, since a shell truncates it before ckpt runs again.
+    /// A standard stream. It is stored whole, since a shell truncates it before ckpt runs again. One that is not
+    /// held is where the job's output is forwarded to.
     #[n(3)]
     Stream {
         /// Others may append to it too, so it is never cut.

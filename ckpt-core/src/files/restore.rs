@@ -1,5 +1,6 @@
 //! Compares a checkpoint's files with what is on disk, and puts them back.
 
+use super::refill::refill;
 use super::{Aside, File, FileId, Role, Stamp, open_own, sync_parent};
 use crate::contents::{Kind, Loader};
 use crate::descriptors::Inherited;
@@ -9,16 +10,12 @@ use crate::types::PathMap;
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use std::collections::HashMap;
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
-
-/// A longer line is compared in pieces.
-const LINE_BYTES: u64 = 1 << 20;
 
 /// How a file on disk stands to the checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,6 +51,19 @@ impl File {
             _ if self.role == Role::Library => Finding::Different,
             more => Finding::Grown(more),
         })
+    }
+
+    fn is_forwarded_to(&self) -> bool {
+        matches!(self.role, Role::Stream { .. }) && !self.held
+    }
+
+    /// For such a file, which has been truncated. It is left alone if the output now goes elsewhere.
+    fn refill(&self, path: &Path, streams: &[Inherited], loader: Loader) -> Result<()> {
+        let way = streams.iter().find_map(|stream| match &stream.outlet {
+            Some(outlet) => (outlet.path == path).then(|| (!outlet.appends).then(|| stream.fd.as_fd())),
+            None => (stream.number > 0 && stream.is_file(path) == Some(true)).then(|| Some(stream.fd.as_fd())),
+        });
+        way.filter(|_| self.is_stored(loader)).map_or(Ok(()), |through| refill(self, path, through, loader))
     }
 
     fn has_name(&self) -> bool {
@@ -128,6 +138,7 @@ impl<'a> Rollback<'a> {
     pub fn carry_out(
         self,
         root: PathBuf,
+        streams: &[Inherited],
         aside: &mut Aside,
         notes: &mut Vec<String>,
         claim: &dyn Fn(&Path) -> bool,
@@ -151,6 +162,8 @@ impl<'a> Rollback<'a> {
                     (Role::Source, _) => {}
                     _ if !claim(path) => {}
                     (_, Finding::Grown(more)) if is_shared => notes.push(crate::journal::repeated(path, more)),
+                    (_, Finding::Different) if file.is_forwarded_to() => file.refill(path, streams, self.loader)?,
+                    _ if file.is_forwarded_to() => {}
                     (_, Finding::Grown(_)) => cut(path, file.stamp, aside)?,
                     (_, Finding::Different | Finding::Missing) if file.is_stored(self.loader) => {
                         rewrite(file, path, is_shared, self.loader, aside)?
@@ -184,7 +197,11 @@ pub fn put_back_outputs(
     }
     for file in files.iter().filter(|file| changed.is_empty() && matches!(file.role, Role::Stream { .. })) {
         let ours: Vec<_> = streams.iter().filter(|stream| stream.is_file(&file.path) == Some(true)).collect();
-        if !ours.is_empty() && file.compare(&file.path, loader)? == Finding::Different {
+        let is_cut =
+            (!ours.is_empty() || file.is_forwarded_to()) && file.compare(&file.path, loader)? == Finding::Different;
+        if is_cut && file.is_forwarded_to() {
+            file.refill(&file.path, streams, loader)?;
+        } else if is_cut {
             loader.verify(file.content.context("it was not stored")?)?;
             rewrite(file, &file.path, file.role == Role::Stream { shared: true }, loader, aside)?;
             // Whatever shares the stream goes on after the job's output.
@@ -221,69 +238,24 @@ pub fn cut(path: &Path, earlier: Stamp, aside: &mut Aside) -> Result<()> {
     Ok(file.sync_all()?)
 }
 
-/// Works in place, since the restart's own streams may lead to the file. With `shared`, what others have written to the
-/// file since it was truncated stays in it, after the job's part.
+/// Works in place, since the restart's own streams may lead to the file.
 fn rewrite(saved: &File, path: &Path, shared: bool, loader: Loader, aside: &mut Aside) -> Result<()> {
-    let (content, mut others) = (saved.content.context("it was not stored")?, None);
-    if path.symlink_metadata().is_ok() {
-        aside.copy(path, 0)?;
-        if shared {
-            let mut spool = tempfile::tempfile()?;
-            std::io::copy(&mut open_own(path, libc::O_RDONLY)?, &mut spool)?;
-            others = Some(spool);
-        }
-    } else {
+    let content = saved.content.context("it was not stored")?;
+    if path.symlink_metadata().is_err() {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
         fs::File::create_new(path)?.set_permissions(fs::Permissions::from_mode(saved.mode))?;
+    } else if shared {
+        return refill(saved, path, None, loader);
+    } else {
+        aside.copy(path, 0)?;
     }
-    let mut file = open_own(path, libc::O_RDWR | libc::O_TRUNC)?;
+    let file = open_own(path, libc::O_RDWR | libc::O_TRUNC)?;
     file.set_len(saved.stamp.size)?;
     loader.write_to(content, &file, saved.stamp.size)?;
     _ = file.set_modified(saved.stamp.modified());
-    if let Some(others) = others {
-        append_news(&others, &mut file)?;
-    }
     file.sync_all()?;
     sync_parent(path);
     Ok(())
-}
-
-/// Appends the lines of `others` that `file` does not have. The rest are the job's own, from a run or a rewrite that was
-/// cut short, or a batch script's that has been run again.
-fn append_news(mut others: &fs::File, file: &mut fs::File) -> std::io::Result<()> {
-    let lines = |file| {
-        let mut reader = BufReader::new(file);
-        std::iter::from_fn(move || {
-            let mut line = Vec::new();
-            (&mut reader)
-                .take(LINE_BYTES)
-                .read_until(b'\n', &mut line)
-                .map(|length| (length > 0).then_some(line))
-                .transpose()
-        })
-    };
-    // For each line of the others', how often the file has it.
-    let (mut known, key) = (HashMap::<_, u64>::new(), blake3::hash);
-    others.rewind()?;
-    for line in lines(others) {
-        known.insert(key(&line?), 0);
-    }
-    if known.is_empty() {
-        return Ok(());
-    }
-    for line in lines(&*file) {
-        known.entry(key(&line?)).and_modify(|count| *count += 1);
-    }
-    others.rewind()?;
-    let mut output = std::io::BufWriter::new(&*file);
-    for line in lines(others) {
-        let line = line?;
-        match known.get_mut(&key(&line)) {
-            Some(count @ 1..) => *count -= 1,
-            _ => output.write_all(&line)?,
-        }
-    }
-    output.flush()
 }
 
 /// A file with no name that holds what was stored.

@@ -2,10 +2,10 @@
 //!
 //! Nothing is lost by that: the launcher's stand-in gets the signal too, and passes it on if no checkpoint comes of it.
 
-use super::signals::is_fatal;
-use super::{Call, send};
-use crate::sys::{insist, sys};
-use ckpt_abi::notice::{Notice, SHIELD};
+use super::Call;
+use super::signals::{is_fatal, is_taken_over};
+use crate::sys::sys;
+use ckpt_abi::notice::SHIELD;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -24,13 +24,8 @@ pub fn absorbs(info: &libc::siginfo_t) -> bool {
     if !is_fatal(info.si_signo) || info.si_code != libc::SI_USER {
         return false;
     }
-    let mut byte = 0u8;
-    // SAFETY: that code means that the sender is given, and there is room for one byte.
-    unsafe {
-        let ask = || send(Notice { kind: SHIELD, detail: info.si_pid(), directories: [0; 2] }, [&[], &[]]);
-        i64::from(info.si_uid()) != sys!(SYS_getuid)
-            || ask().is_some_and(|socket| insist(|| sys!(SYS_read, socket.0, &raw mut byte, 1)) == 1)
-    }
+    // SAFETY: that code means that the sender is given.
+    unsafe { i64::from(info.si_uid()) != sys!(SYS_getuid) || is_taken_over(SHIELD, info) }
 }
 
 /// `srun` takes its signals with `sigwait`.

@@ -9,7 +9,7 @@ use crate::sys::{getpid, gettid, insist, mask_signals, sys};
 use crate::{STATE, arch, park, settings};
 use ckpt_abi::PARK_SIGNAL;
 use ckpt_abi::mpi::SHIMMED;
-use ckpt_abi::notice::{Notice, TERMINATE};
+use ckpt_abi::notice::{DEFER, Notice, TERMINATE};
 use core::sync::atomic::Ordering::Relaxed;
 use libc::{SA_ONSTACK, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGTERM};
 
@@ -118,6 +118,16 @@ pub fn wrap_all() {
     (1..=64).for_each(wrap);
 }
 
+/// Asks the supervisor about a signal that a process has sent.
+pub fn is_taken_over(kind: u32, info: &libc::siginfo_t) -> bool {
+    let mut byte = 0u8;
+    // SAFETY: such a signal has a sender, and there is room for one byte.
+    unsafe {
+        let socket = send(Notice { kind, detail: info.si_pid(), directories: [info.si_signo, 0] }, [&[], &[]]);
+        socket.is_some_and(|socket| insist(|| sys!(SYS_read, socket.0, &raw mut byte, 1)) == 1)
+    }
+}
+
 /// Returns the program's handler if that is to run, or 0.
 pub extern "C" fn on_signal(signal: i32, info: &mut libc::siginfo_t, context: u64, kept: u64) -> u64 {
     // SAFETY: the codes say which fields the kernel has filled in.
@@ -134,7 +144,11 @@ pub extern "C" fn on_signal(signal: i32, info: &mut libc::siginfo_t, context: u6
         // The supervisor wants a checkpoint first.
         } else if is_fatal(signal) && info.si_code == libc::SI_USER && info.si_pid() != getpid() {
             let notice = Notice { kind: TERMINATE, detail: info.si_pid(), directories: [0; 2] };
-            if let Some(socket) = send(notice, [&[], &[]]) {
+            if STATE.mpi.load(Relaxed) == SHIMMED {
+                if is_taken_over(DEFER, info) {
+                    return 0;
+                }
+            } else if let Some(socket) = send(notice, [&[], &[]]) {
                 insist(|| arch::hold(socket.0, context));
             }
         }

@@ -52,10 +52,24 @@ pub trait Scheduler: Sync {
     /// Ends the job, from a process that is no descendant of its script.
     fn cancel(&self, _: &Allocation) {}
 
+    /// For a task.
+    fn forwarder(&self, _: &Allocation) -> Forwarder {
+        Forwarder::default()
+    }
+
     /// The words that run a command once on each node of this allocation.
     fn on_every_node(&self) -> Option<Command> {
         None
     }
+}
+
+/// Where a task's output goes.
+#[derive(Default)]
+pub struct Forwarder {
+    /// The process that has started the task, if it is on this node.
+    pub launcher: Option<i32>,
+    /// The batch script's standard output and error.
+    pub files: Vec<std::path::PathBuf>,
 }
 
 /// One run of a scheduler's job.

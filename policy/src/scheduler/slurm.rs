@@ -1,6 +1,6 @@
 //! Slurm.
 
-use super::{Allocation, Fate, Outlook, PATIENCE, Scheduler, ask, clock, variable};
+use super::{Allocation, Fate, Forwarder, Outlook, PATIENCE, Scheduler, ask, clock, variable};
 use anyhow::{Context, Result, bail};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -144,6 +144,18 @@ impl Scheduler for Slurm {
 
     fn cancel(&self, allocation: &Allocation) {
         _ = ask(command("scancel").arg(&allocation.id), PATIENCE);
+    }
+
+    fn forwarder(&self, allocation: &Allocation) -> Forwarder {
+        let step = ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| variable(name).unwrap_or_default()).join(".");
+        let launcher = setting(&["step", &step], "SrunHost:Pid").and_then(|place| {
+            let (host, process) = place.rsplit_once(':')?;
+            let own = std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?;
+            process.parse().ok().filter(|_| own.trim().split('.').next() == host.split('.').next())
+        });
+        let job = ask(command("scontrol").args(["show", "job", &allocation.id]), PATIENCE).unwrap_or_default();
+        let file = |name| job.lines().find_map(|line| line.trim_start().strip_prefix(name)).map(Into::into);
+        Forwarder { launcher, files: ["StdOut=", "StdErr="].into_iter().map_while(file).collect() }
     }
 
     fn on_every_node(&self) -> Option<Command> {

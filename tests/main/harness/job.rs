@@ -30,9 +30,18 @@ impl<'a> Job<'a> {
     #[track_caller]
     pub fn start(sandbox: &'a Sandbox, line: &str) -> Self {
         sandbox.remove("out");
-        let mut job = Self { sandbox, process: sandbox.start(line), token: String::new(), stage: 0 };
-        job.process.until("the job is set up", |_| sandbox.read("out").contains(" 0\n"));
-        job.token = sandbox.read("out")[..16].into();
+        Self::watch(sandbox, sandbox.start(line))
+    }
+
+    /// The same for a program that has been started already. `process` lasts for as long as it should.
+    #[track_caller]
+    pub fn watch(sandbox: &'a Sandbox, process: Process) -> Self {
+        let mut job = Self { sandbox, process, token: String::new(), stage: 0 };
+        job.process.until("the job is set up", |_| {
+            job.token = sandbox.read("out");
+            job.token.contains(" 0\n")
+        });
+        job.token.truncate(16);
         job
     }
 

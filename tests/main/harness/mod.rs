@@ -20,7 +20,7 @@ pub use disk::SmallDisk;
 pub use job::Job;
 pub(crate) use mpi::on_each_mpi;
 pub use mpi::{Mpi, lose_work, places, protected, ranks_survive_crashes};
-pub use paths::source;
+pub use paths::{binaries, source};
 pub use process::{Outcome, Process};
 pub(crate) use programs::programs;
 pub use programs::{checkpoint_storms, two_crashes};

@@ -110,6 +110,13 @@ impl Sandbox {
         fs::write(self.path(name), text).unwrap();
     }
 
+    /// Makes a shell script.
+    pub fn program(&self, name: &str, text: &str) {
+        // A file that this process has had open for writing may still be so in another test's child, and cannot be run.
+        self.write("script.new", &format!("{}{text}\n", if text.starts_with("#!") { "" } else { "#!/bin/sh\n" }));
+        self.succeed(&format!("install script.new '{name}'"));
+    }
+
     pub fn remove(&self, name: &str) {
         if self.path(name).exists() {
             fs::remove_file(self.path(name)).unwrap();

@@ -1,9 +1,14 @@
 //! The standard streams that a launcher forwards.
 
 use super::RING;
-use crate::harness::{Job, Mpi, lose_work, on_each_mpi};
+use crate::harness::{Job, Mpi, lose_work, on_each_mpi, protected};
 
-on_each_mpi!(forwarded_output_has_each_line_once, resuming_mends_a_truncated_output, forwarded_input_continues);
+on_each_mpi!(
+    forwarded_output_has_each_line_once,
+    resuming_mends_a_truncated_output,
+    an_outer_launcher_s_output_is_mended_too,
+    forwarded_input_continues
+);
 
 fn forwarded_output_has_each_line_once(mpi: Mpi) {
     let sandbox = mpi.sandbox("tests/jobs/mpi/chatter.c");
@@ -27,6 +32,15 @@ fn resuming_mends_a_truncated_output(mpi: Mpi) {
     let mut job = Job::start(&sandbox, &line);
     lose_work(&mut job, 2);
     job.finish_with(&line);
+}
+
+fn an_outer_launcher_s_output_is_mended_too(mpi: Mpi) {
+    let sandbox = mpi.sandbox(RING);
+    let line = format!("FORWARD=1 {} {} > out", mpi.launcher(2), protected("./job"));
+    let mut job = Job::start(&sandbox, &line);
+    lose_work(&mut job, 2);
+    job.finish_with(&line);
+    job.finish_with(&line).says("has finished");
 }
 
 fn forwarded_input_continues(mpi: Mpi) {
