@@ -41,19 +41,23 @@ enum Work {
     MoveIn,
     #[n(2)]
     Tidy(#[n(0)] Chores),
+    /// Prints the users who have directories.
+    #[n(3)]
+    List,
 }
 
-/// Says whether it has succeeded in time.
-fn have_done(work: Work, local: &Path, user: Uid, until: Instant) -> Result<bool> {
-    let ([mut orders, mut said], mut command) =
-        ([(); 2].map(|()| memfd_create(ROLE, MFdFlags::MFD_CLOEXEC).map(File::from)), Command::new("/proc/self/exe"));
-    let (orders, said) = (orders.as_mut().map_err(|error| *error)?, said.as_mut().map_err(|error| *error)?);
+/// Gives what it has printed, if it has succeeded in time.
+fn have_done(work: Work, local: &Path, user: Uid, until: Instant) -> Result<Option<String>> {
+    let (new, mut command) =
+        (|| memfd_create(ROLE, MFdFlags::MFD_CLOEXEC).map(File::from), Command::new("/proc/self/exe"));
+    let (mut orders, mut printed, mut said) = (new()?, new()?, new()?);
     orders
         .write_all(&minicbor::to_vec((work, BytePath::from(local), user.as_raw()))?)
         .and_then(|()| orders.rewind())?;
     command.arg0(OsStr::from_bytes(ROLE.to_bytes())).current_dir("/").env_clear();
     command.envs(VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-    let mut child = command.stdin(orders.try_clone()?).stdout(said.try_clone()?).stderr(said.try_clone()?).spawn()?;
+    let mut child =
+        command.stdin(orders.try_clone()?).stdout(printed.try_clone()?).stderr(said.try_clone()?).spawn()?;
     let status = loop {
         match child.try_wait()? {
             None if Instant::now() < until => std::thread::sleep(POLL),
@@ -70,7 +74,11 @@ fn have_done(work: Work, local: &Path, user: Uid, until: Instant) -> Result<bool
     _ = status
         .is_none()
         .then(|| alert(format_args!("user {user}: time is up, and the work in {} is not done", local.display())));
-    Ok(status.is_some_and(|status| status.success()))
+    printed.rewind()?;
+    Ok(status
+        .is_some_and(|status| status.success())
+        .then(|| std::io::read_to_string(printed.take(SAID_BYTES << 6)))
+        .transpose()?)
 }
 
 impl Hook {
@@ -105,8 +113,8 @@ pub fn prolog(prolog: &Prolog) -> u8 {
     let until = Instant::now() + prolog.timeout;
     let is_broken = || {
         let (local, user) = (prolog.hook.local()?, prolog.hook.owner()?.unwrap_or(geteuid()));
-        let is_sound = have_done(Work::Furnish, &local, user, until)?;
-        _ = is_sound && have_done(Work::MoveIn, &local, user, until)?;
+        let is_sound = have_done(Work::Furnish, &local, user, until)?.is_some();
+        is_sound.then(|| have_done(Work::MoveIn, &local, user, until)).transpose()?;
         Ok(!is_sound)
     };
     u8::from(shrug(is_broken()) && prolog.strict)
@@ -116,10 +124,9 @@ pub fn epilog(epilog: &Epilog) -> u8 {
     let until = Instant::now() + epilog.timeout;
     let tidy = || {
         let (local, owner) = (epilog.hook.local()?, epilog.hook.owner()?);
-        let mut users = Errand::default().run(&local.clone(), LOCAL_PATIENCE.min(epilog.timeout), {
-            let local = local.clone();
-            move |_| entries(&local).filter_map(|entry| user_of(&entry)).collect::<Vec<_>>()
-        })?;
+        let listed =
+            have_done(Work::List, &local, geteuid(), until.min(Instant::now() + LOCAL_PATIENCE))?.unwrap_or_default();
+        let mut users: Vec<Uid> = listed.lines().filter_map(|user| user.parse().ok().map(Uid::from_raw)).collect();
         users.retain(|user| geteuid().is_root() || *user == geteuid());
         // One whose directory hangs must not always keep the same others from their turn.
         users.sort_by_cached_key(|user| (Some(*user) != owner, rand::random::<u32>()));
@@ -187,6 +194,8 @@ fn probe(dir: &Path) -> Result<()> {
 }
 
 fn furnish(local: &Path, user: Uid) -> Result<()> {
+    let is_missing = |step: &Path| is_roots(step) && !step.exists();
+    ensure!(!local.ancestors().skip(1).any(is_missing), "{} is missing", local.parent().unwrap_or(local).display());
     if !geteuid().is_root() || !is_roots(local) {
         return Ok(());
     }
@@ -221,6 +230,7 @@ pub fn as_user() -> Result<u8> {
     }
     become_user(user).context("cannot become that user")?;
     match work {
+        Work::List => entries(&local).filter_map(|entry| user_of(&entry)).for_each(|user| println!("{user}")),
         Work::Tidy(chores) => leftovers::tidy(&own, &chores),
         _ if own.is_symlink() => bail!("{} is a symbolic link", own.display()),
         _ => {

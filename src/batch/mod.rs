@@ -41,20 +41,22 @@ pub struct Line {
     /// Whether the script's later lines would act on half-done work if this one failed.
     pub is_under_way: AtomicBool,
     pub has_requeued: AtomicBool,
+    /// Whether a requeue would lose what the job's output has gone into.
+    pub is_forgetful: AtomicBool,
 }
 
 /// What becomes of a scheduler's job when a line must not return to its script.
 pub enum Departure {
     Requeue,
-    /// The scheduler has seen to that.
-    Requeued,
+    /// The scheduler is ending it, and has requeued it if that is to be.
+    Going,
     /// It is not requeued, for this reason, and ends with this status.
     End(String, u8),
 }
 
 /// The signal that this process's scheduler warns with, or 0.
 pub fn warning() -> i32 {
-    Allocation::here().and_then(|allocation| allocation.scheduler()?.warning()).unwrap_or(0)
+    ckpt_policy::scheduler::warning().unwrap_or(0)
 }
 
 impl Line {
@@ -63,7 +65,7 @@ impl Line {
         let allocation = Allocation::here().filter(|_| !crate::ranks::stand_in::has_agent())?;
         let scheduler = allocation.scheduler()?;
         let script = if allocation.is_batch { Script::find(scheduler.id_variable()) } else { Script::default() };
-        let (is_under_way, has_requeued) = Default::default();
+        let (is_under_way, has_requeued, is_forgetful) = Default::default();
         Some(Arc::new(Self {
             allocation,
             scheduler,
@@ -72,6 +74,7 @@ impl Line {
             began: Instant::now(),
             is_under_way,
             has_requeued,
+            is_forgetful,
         }))
     }
 
@@ -106,13 +109,23 @@ impl Line {
 
     /// The same, and what a signal to the job means. If the scheduler cannot be asked, nothing is known to be amiss.
     pub fn fate(&self, is_signalled: bool) -> (Fate, Option<Outlook>) {
-        let Ok(outlook) = self.outlook(PATIENCE) else { return (Fate::Running, None) };
+        let again = |_| (std::thread::sleep(POLL), self.outlook(PATIENCE)).1;
+        let Ok(outlook) = self.outlook(PATIENCE).or_else(again).or_else(again) else { return (Fate::Running, None) };
         let is_near = outlook.left().is_some_and(|left| left < self.began.elapsed().min(AHEAD));
         let fate = match outlook.fate {
             Fate::Running if is_signalled && is_near && self.scheduler.shows_endings() => Fate::Evicted,
             fate => fate,
         };
         (fate, Some(outlook))
+    }
+
+    /// Whether an earlier run of the script was cut short in another line than the one in `dir`.
+    pub fn has_gone_on(&self, dir: &JobDir) -> bool {
+        Roster::unfinished(&self.allocation).iter().any(|other| other.path != dir.path)
+    }
+
+    pub fn abandoned_runs(&self) -> usize {
+        self.roster.get().map_or(0, Roster::abandoned_runs)
     }
 
     /// Whether a later line of the script may have changed this file, before the run that it was in was cut short.
@@ -195,7 +208,7 @@ impl Line {
                 }
             }
         };
-        self.end_script(status)
+        self.end_script(status, matches!(departure, Departure::End(..)))
     }
 
     fn depart(&self, departure: &Departure, has_waited: bool) -> u8 {
@@ -204,17 +217,19 @@ impl Line {
                 crate::STOPPED
             }
             Departure::Requeue if !self.has_requeued.load(Relaxed) => self.requeue(),
-            Departure::Requeue | Departure::Requeued => crate::STOPPED,
+            Departure::Requeue | Departure::Going => crate::STOPPED,
             Departure::End(why, status) => (self.refuse(why), *status).1,
         }
     }
 
-    fn end_script(&self, status: u8) -> u8 {
+    /// With `cuts_grace`, a job that is being preempted does not run on either.
+    fn end_script(&self, status: u8, cuts_grace: bool) -> u8 {
         if self.allocation.is_task {
-            let is_running = self.outlook(PATIENCE).is_ok_and(|outlook| {
-                outlook.fate == Fate::Running
-                    || outlook.left().is_some_and(|left| !left.is_zero()) && outlook.fate == Fate::Evicted
-            });
+            let is_in_grace =
+                |outlook: Outlook| outlook.fate == Fate::Evicted && outlook.left().is_some_and(|left| !left.is_zero());
+            let is_running = self
+                .outlook(PATIENCE)
+                .is_ok_and(|outlook| outlook.fate == Fate::Running || cuts_grace && is_in_grace(outlook));
             _ = is_running.then(|| self.scheduler.cancel(&self.allocation));
             std::thread::sleep(LINGER);
         }
@@ -229,7 +244,7 @@ impl Line {
                 .script
                 .has_more_lines(&self.allocation)
                 .then(|| alert("the batch script is ended, since its next lines would act on half-done work"));
-            self.end_script(crate::REFUSED);
+            self.end_script(crate::REFUSED, false);
         }
     }
 }

@@ -52,10 +52,9 @@ fn open(entry: PathBuf) -> Option<JobDir> {
 impl Roster {
     pub fn enter(allocation: &Allocation, job: &Path) -> Option<Self> {
         let dir = place(allocation)?;
-        let (own, run) = (
-            dir.join(short_hash(&[job.as_os_str().as_bytes()])).with_extension(LINE),
-            dir.join(short_hash(&[allocation.run.as_bytes()])),
-        );
+        let [name, run] = [job.as_os_str().as_bytes(), allocation.run.as_bytes()].map(|part| short_hash(&[part]));
+        let (own, run) = (dir.join(format!("{name}.{run}.{LINE}")), dir.join(run));
+        let is_former = |entry: &PathBuf| *entry != own && entry.file_prefix() == own.file_prefix();
         // The tasks of a large array need not all look.
         if rand::random_ratio(1, 32) {
             entries(dir.parent()?)
@@ -64,7 +63,8 @@ impl Roster {
         }
         // Another line that has just ended may take the directory away.
         let enters = |_| private::create_dir(&dir).is_ok() && (symlink(job, &own).is_ok() || own.is_symlink());
-        (0..3).any(enters).then_some(Self { dir, own, run })
+        (0..3).any(enters).then(|| lines(&dir).filter(is_former).for_each(|entry| _ = fs::remove_file(entry)))?;
+        Some(Self { dir, own, run })
     }
 
     pub fn strike_off(&self) {
@@ -83,6 +83,12 @@ impl Roster {
 
     pub fn others(&self) -> Vec<JobDir> {
         lines(&self.dir).filter(|entry| *entry != self.own).filter_map(open).collect()
+    }
+
+    /// How many of the job's earlier runs have left a line that has not been taken up since.
+    pub fn abandoned_runs(&self) -> usize {
+        let runs = lines(&self.dir).filter_map(|entry| Some(Path::new(entry.file_stem()?).extension()?.to_owned()));
+        runs.filter(|run| Some(&**run) != self.run.file_name()).collect::<std::collections::BTreeSet<_>>().len()
     }
 
     pub fn verdict(&self) -> Verdict {

@@ -9,6 +9,7 @@ use crate::ranks::environment;
 use anyhow::{Context, Result};
 use ckpt_policy::scheduler::Allocation;
 use ckpt_storage::{Trust, private};
+use minicbor::{Decode, Encode};
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::fs;
@@ -23,7 +24,7 @@ const PARALLEL: &str = "parallel";
 /// How long such a line leaves others to claim the directories that have their marks.
 const COURTESY: Duration = Duration::from_secs(1);
 /// So many fit in a symbolic link on any file system.
-const MARK_PARTS: usize = 110;
+const MARK_PARTS: usize = 108;
 /// No allocation lasts this long.
 const LIFE: Duration = Duration::from_secs(90 * 24 * 3600);
 
@@ -54,36 +55,34 @@ fn prefixes(allocation: &Allocation) -> [String; 2] {
 
 /// What may differ between lines with the same identity, as short hashes: their output file, and then each variable that
 /// the script has set.
-#[derive(Default, PartialEq)]
-pub struct Mark(Vec<String>);
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
+pub struct Mark(#[n(0)] Vec<String>);
 
 impl Mark {
     /// `given` are the entries that the script began with, each ended by a zero.
-    pub fn here(allocation: &Allocation, given: &[u8]) -> Self {
-        let output =
-            fs::canonicalize("/proc/self/fd/1").unwrap_or_default().to_string_lossy().replace(&allocation.id, "");
+    pub fn here(allocation: &Allocation, output: &Path, given: &[u8]) -> Self {
+        let output = output.to_string_lossy().replace(&allocation.id, "");
         let (site, given) = (environment::of_site(), given.split(|byte| *byte == 0).collect::<BTreeSet<_>>());
         let variables = environment::all().into_iter().filter(|(name, _)| !site.contains_key(name));
         let entries =
             variables.map(|(name, value)| [name.as_os_str().as_bytes(), value.as_os_str().as_bytes()].join(&b'='));
-        let own = entries.filter(|entry| !given.contains(&entry[..]) && !entry.starts_with(b"PMI"));
-        Self(
-            [output.into_bytes()]
-                .into_iter()
-                .chain(own)
-                .take(MARK_PARTS)
-                .map(|part| short_hash(&[&part])[..8].into())
-                .collect(),
-        )
+        let mut own: Vec<_> =
+            entries.filter(|entry| !given.contains(&entry[..]) && !entry.starts_with(b"PMI")).collect();
+        // Long values, such as paths, are the least likely to tell lines apart.
+        own.sort_by_key(Vec::len);
+        let rest = own.split_off(own.len().min(MARK_PARTS)).concat();
+        Self([output.into_bytes(), rest].into_iter().chain(own).map(|part| short_hash(&[&part])[..8].into()).collect())
     }
 
     fn read(link: &Path) -> Self {
         Self(fs::read_link(link).unwrap_or_default().to_string_lossy().split(',').map(String::from).collect())
     }
 
-    /// Nothing if the output differs.
-    fn likeness(&self, other: &Self) -> Option<usize> {
-        (self.0.first() == other.0.first()).then(|| self.0.iter().filter(|part| other.0.contains(part)).count())
+    /// Nothing if the output differs, and the most if nothing does.
+    pub fn likeness(&self, other: &Self) -> Option<usize> {
+        let shared =
+            || if self == other { usize::MAX } else { self.0.iter().filter(|part| other.0.contains(part)).count() };
+        (self.0.first() == other.0.first()).then(shared)
     }
 }
 
@@ -113,14 +112,30 @@ pub fn numbered(
                 None => _ = symlink(".", lines.join(PARALLEL)),
             }
         }
-        let known = if lines.join(PARALLEL).is_symlink() { numbers(&lines, "mark.") } else { BTreeSet::new() };
+        // A script may pass over lines by itself, but those that run one after another keep their order.
+        let (is_parallel, known) = (lines.join(PARALLEL).is_symlink(), numbers(&lines, "mark."));
+        let first_free = if is_parallel { 1 } else { taken.last().map_or(1, |last| last + 1) };
+        let mut free = known.range(first_free..).copied().filter(|number| !taken.contains(number));
         let likeness = |number: u32| Some((mark.likeness(&Mark::read(&marked(number)))?, Reverse(number)));
-        let nearest = known.difference(&taken).copied().filter_map(likeness).max().map(|(_, Reverse(number))| number);
-        if nearest.is_some_and(|nearest| !has_mark(&nearest)) && !std::mem::replace(&mut has_waited, true) {
+        let nearest = free
+            .clone()
+            .find(has_mark)
+            .or_else(|| free.clone().filter_map(likeness).max().map(|(_, Reverse(number))| number));
+        if is_parallel
+            && nearest.is_some_and(|nearest| !has_mark(&nearest))
+            && !std::mem::replace(&mut has_waited, true)
+        {
             std::thread::sleep(COURTESY);
             continue;
         }
-        let number = nearest.or((1..).find(|number| !taken.contains(number) && !known.contains(number))).unwrap_or(1);
+        // The line's output may have another name each time. Another job's directories are taken over in their order.
+        let is_open = |number: &u32| {
+            let dir = JobDir::open(Some(&name(*number)), trust).ok();
+            let is_spent = |record: Record| record.has_finished() && record.is_requeued_into(Some(allocation));
+            !dir.and_then(|dir| dir.record().ok()?).is_some_and(is_spent)
+        };
+        let next = || (first_free..).find(|number| !taken.contains(number) && !known.contains(number));
+        let number = nearest.or_else(|| free.find(|number| !is_parallel && is_open(number))).or_else(next).unwrap_or(1);
         match symlink(".", lines.join(format!("{claim}{number}"))) {
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => continue,
             claimed => claimed.with_context(|| format!("cannot write in {}", first.display()))?,
@@ -171,22 +186,34 @@ impl Turn {
         self.before > self.kept
     }
 
-    /// The first of the kept runs from here on that `is_ours`.
+    /// The kept run from here on that has the greatest `likeness`, unless the directory's own has more.
     pub fn find_kept(
         &mut self,
         dir: &JobDir,
         key: Option<&Path>,
-        is_ours: impl Fn(&Record) -> bool,
+        likeness: impl Fn(&Record) -> Option<usize>,
     ) -> Result<Option<(JobDir, Record)>> {
-        for before in self.before..self.kept {
-            let mut kept = JobDir::open(Some(&dir.earlier_line(before + 1)), dir.access.trust)?;
-            let record = if kept.unlock(key).is_ok() { kept.record()? } else { None };
-            if let Some(record) = record.filter(&is_ours) {
-                (self.before, kept.name) = (before, dir.name.clone());
-                return Ok(Some((kept, record)));
+        let mut best: Option<(usize, u32, JobDir, Record)> = None;
+        for before in (self.before..=self.kept).filter(|_| self.before < self.kept) {
+            let mut kept = if before == self.kept {
+                dir.clone()
+            } else {
+                JobDir::open(Some(&dir.earlier_line(before + 1)), dir.access.trust)?
+            };
+            let Some(record) = kept.unlock(key).and_then(|()| kept.record()).ok().flatten() else { continue };
+            let likeness = likeness(&record);
+            if likeness > best.as_ref().map(|(most, ..)| *most) {
+                best = likeness.map(|likeness| (likeness, before, kept, record));
+            }
+            if likeness == Some(usize::MAX) {
+                break;
             }
         }
-        Ok(None)
+        let Some((_, before, mut kept, record)) = best.filter(|(_, before, ..)| *before < self.kept) else {
+            return Ok(None);
+        };
+        (self.before, kept.name) = (before, dir.name.clone());
+        Ok(Some((kept, record)))
     }
 
     /// This line has the directory's own run.

@@ -1,5 +1,6 @@
 //! What is remembered of a job from one attempt to the next.
 
+use super::lines::Mark;
 use super::{Identity, JobDir, Levels, Summary};
 use crate::arguments::Options;
 use crate::ranks::environment::Sites;
@@ -75,6 +76,9 @@ pub struct Course {
     pub stalls: u32,
     #[n(6)]
     pub cost: Cost,
+    /// That of the line of a batch script that last had it.
+    #[n(7)]
+    pub mark: Mark,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -154,7 +158,12 @@ impl Record {
     }
 
     /// What is given now beats what was recorded.
-    pub fn begin_attempt(&mut self, options: &Options, dir: &JobDir, allocation: Option<&Allocation>) -> Result<()> {
+    pub fn begin_attempt(
+        &mut self,
+        options: &Options,
+        dir: &JobDir,
+        (allocation, mark): (Option<&Allocation>, &Mark),
+    ) -> Result<()> {
         self.levels.choose_local(&dir.path, options.local_dir.as_deref())?;
         self.levels.redundancy = options.redundancy.unwrap_or(self.levels.redundancy);
         self.levels.drain_rate = options.drain_rate.map_or(self.levels.drain_rate, |rate| rate.0);
@@ -168,7 +177,7 @@ impl Record {
         if !allocation.zip(course.allocation.as_ref()).is_some_and(|(now, then)| now.is_same_job(then)) {
             (course.requeued, course.stalls) = (0, 0);
         }
-        course.allocation = allocation.cloned();
+        (course.allocation, course.mark) = (allocation.cloned(), mark.clone());
         course.stop_after = options.stop_after.map_or(course.stop_after, |time| time.0);
         course.requeues = options.requeue()?.unwrap_or(course.requeues);
         course.max_requeues = options.max_requeues.or(course.max_requeues);

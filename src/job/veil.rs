@@ -28,6 +28,7 @@ impl Record {
         let Some(key) = &access.key else { return Ok(self) };
         self.sealed = seal(key, RECORD, &self)?;
         (self.identity, self.temporary, self.sites) = (Identity::default(), Default::default(), Default::default());
+        self.course.mark = Default::default();
         self.restarts.iter_mut().for_each(|restart| restart.moved.clear());
         Ok(self)
     }
@@ -37,8 +38,12 @@ impl Record {
         access.key.as_ref().map_or(Ok(self.clone()), |key| open(key, RECORD, self.sealed))
     }
 
+    pub fn is_veiled(&self) -> bool {
+        self.sealed.is_some()
+    }
+
     pub fn command_line(&self) -> String {
-        if self.sealed.is_some() { "(encrypted)".into() } else { self.identity.command_line() }
+        if self.is_veiled() { "(encrypted)".into() } else { self.identity.command_line() }
     }
 }
 

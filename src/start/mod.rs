@@ -1,6 +1,7 @@
 //! Decides whether a job starts, continues or is left alone, and hands it to the supervisor.
 
 mod outlets;
+mod pipeline;
 mod place;
 mod resume;
 
@@ -71,6 +72,11 @@ impl<'a> Attempt<'a> {
     fn announce(&self) -> Result<()> {
         self.turn.take(&self.dir)?;
         _ = self.place.line.as_ref().map(|line| line.begin(&self.dir, self.sockets.notices.token));
+        if self.place.outlets.is_forgetful {
+            output::alert(
+                "the rest of this pipeline is not saved, so the job cannot be continued by a requeue; write `ckpt-run -- sh -c 'PIPELINE'`",
+            );
+        }
         self.place.show(Sign::RunIn(self.dir.path.clone()));
         Ok(())
     }
@@ -99,7 +105,7 @@ impl<'a> Attempt<'a> {
             event(format_args!("starting over; gave up the {earlier} checkpoints of the earlier run"));
         }
         self.dir.set_key(key);
-        record.begin_attempt(&run.options, &self.dir, self.place.allocation())?;
+        record.begin_attempt(&run.options, &self.dir, self.place.standing())?;
         self.dir.follow(&record);
         if exists {
             self.dir.write_record(&record)?;
@@ -122,7 +128,7 @@ impl<'a> Attempt<'a> {
             command,
             run.cpu,
             &self.birthright,
-            outlets::inherited(self.place.line.as_deref())?,
+            self.place.outlets.inherited()?,
             self.preload(&record)?,
             &self.sockets.notices,
         )?;
@@ -156,10 +162,12 @@ impl<'a> Attempt<'a> {
     /// Leaves a finished job's files as it left them, though the shell may have just truncated its output.
     fn skip(&self, dir: &JobDir, record: &Record) -> Result<u8> {
         let (store, is_requeued) = (dir.outputs(), self.is_requeued(record));
-        if !record.has_finished() {
-            let status = record.ending.unwrap_or(Ending::Killed(libc::SIGKILL as u8)).exit_status();
+        let status = record.ending.unwrap_or(Ending::Killed(libc::SIGKILL as u8)).exit_status();
+        if status != 0 {
             event(format_args!("this line has already ended with status {status}, and later ones have run since"));
-            return self.turn.take(&self.dir).map(|()| status);
+            if store.ids()?.is_empty() {
+                return self.turn.take(&self.dir).map(|()| status);
+            }
         }
         let excuses = self.place.line.as_ref().filter(|_| is_requeued).map(|line| line.excuses());
         let excused = |file: &Path| excuses.as_ref().is_some_and(|excuses| excuses(file));
@@ -171,19 +179,13 @@ impl<'a> Attempt<'a> {
         let (image, mut aside) = (Image::decode(reader.body())?, Aside::new(self.dir.kept(record.attempts)));
         let loader = Loader { contents: &image.contents, reader: &reader, meter: &Meter::default() };
         refuse_changes(
-            &put_back_outputs(
-                &image.files,
-                loader,
-                &outlets::inherited(self.place.line.as_deref())?,
-                &excused,
-                &mut aside,
-            )?,
+            &put_back_outputs(&image.files, loader, &self.place.outlets.inherited()?, &excused, &mut aside)?,
             "--fresh runs the job again",
         )?;
         aside.note().into_iter().for_each(output::alert);
         let hint = if is_requeued { "" } else { "; --fresh runs it again" };
-        event(format_args!("the job in {} has finished{hint}", self.dir.name.display()));
-        self.turn.take(&self.dir).map(|()| 0)
+        _ = (status == 0).then(|| event(format_args!("the job in {} has finished{hint}", self.dir.name.display())));
+        self.turn.take(&self.dir).map(|()| status)
     }
 }
 
@@ -215,9 +217,10 @@ pub fn run(run: Run, line: Option<Arc<Line>>) -> Result<u8> {
         return outside::follow(Some(&first), trust, &run.command, wish == Earlier::Resume, place.signpost);
     }
     place.conclude(|| {
-        let numbered = place.in_script().filter(|_| run.dir.is_none()).map(|allocation| {
-            lines::numbered(&first, (allocation, &place.mark(allocation)), wish == Earlier::Resume, trust)
-        });
+        let numbered = place
+            .in_script()
+            .filter(|_| run.dir.is_none())
+            .map(|allocation| lines::numbered(&first, (allocation, &place.mark), wish == Earlier::Resume, trust));
         let name = numbered
             .transpose()?
             .or(place.falls_back_in.clone().filter(|_| run.dir.is_none()))
@@ -240,17 +243,35 @@ pub fn restart(restart: Restart, line: Option<Arc<Line>>) -> Result<u8> {
 impl Attempt<'_> {
     fn run(mut self, run: &Run, identity: Identity, wish: Earlier) -> Result<u8> {
         let (key, allocation) = (run.options.access.key_file.as_deref(), self.place.allocation());
-        let is_ours = |record: &Record| {
-            (wish == Earlier::Resume && record.has_finished() || record.is_requeued_into(allocation))
-                && identity.difference(&record.identity).is_none()
+        let likeness = |record: &Record| {
+            let (is_requeued, likeness) =
+                (record.is_requeued_into(allocation), self.place.mark.likeness(&record.course.mark));
+            let is_wanted = (is_requeued || wish == Earlier::Resume) && identity.difference(&record.identity).is_none();
+            likeness.or((!is_requeued).then_some(0)).filter(|_| is_wanted)
         };
-        if let Some((dir, record)) = self.turn.find_kept(&self.dir, key, is_ours)? {
+        let is_forgetful = self.place.outlets.is_forgetful;
+        if let Some((dir, record)) = self.turn.find_kept(&self.dir, key, likeness)?.filter(|_| !is_forgetful)
+            && (record.has_finished() || record.is_requeued_into(allocation))
+        {
             return self.skip(&dir, &record);
         }
         let earlier = self.dir.record();
         // The script is run again from its top, and `--fresh` has had its effect.
-        let wish =
-            if earlier.iter().flatten().any(|earlier| self.is_requeued(earlier)) { Earlier::Resume } else { wish };
+        let requeued = earlier.iter().flatten().find(|earlier| self.is_requeued(earlier));
+        let wish = match requeued {
+            Some(earlier)
+                if is_forgetful
+                    && self.place.falls_back_in.is_none()
+                    && (earlier.is_veiled() || identity.difference(&earlier.identity).is_none()) =>
+            {
+                Earlier::GiveUp
+            }
+            Some(_) => Earlier::Resume,
+            None => wish,
+        };
+        // Its failure is part of the past that the later lines have built on.
+        let is_passed = requeued.is_some_and(|earlier| matches!(earlier.ending, Some(Ending::Exited(_))))
+            && self.place.line.as_ref().is_some_and(|line| line.has_gone_on(&self.dir));
         let (name, has_checkpoints) = (self.dir.name.display().to_string(), !self.dir.ledger()?.entries.is_empty());
         let earlier = match earlier {
             _ if wish == Earlier::GiveUp => None,
@@ -258,7 +279,11 @@ impl Attempt<'_> {
             record => record?,
         };
         let is_wanted = |earlier: &Record| {
-            if earlier.has_finished() { wish == Earlier::Resume && !self.turn.is_later() } else { has_checkpoints }
+            if earlier.has_finished() {
+                wish == Earlier::Resume && !self.turn.is_later()
+            } else {
+                has_checkpoints || is_passed
+            }
         };
         let Some(earlier) = earlier.filter(is_wanted) else {
             return self.launch(run, identity);
@@ -273,7 +298,7 @@ impl Attempt<'_> {
             bail!("{name} belongs to another job: {how}; use another --dir, or --fresh to give that job up");
         }
         self.turn.move_to_own();
-        if earlier.has_finished() {
+        if earlier.has_finished() || is_passed {
             return self.skip(&self.dir, &earlier);
         }
         // The line may name other hosts than before.
@@ -289,7 +314,7 @@ impl Attempt<'_> {
     fn restart(mut self, restart: Restart) -> Result<u8> {
         let (key, allocation) = (restart.options.access.key_file.as_deref(), self.place.allocation());
         if let Some((dir, record)) =
-            self.turn.find_kept(&self.dir, key, |record| record.is_requeued_into(allocation))?
+            self.turn.find_kept(&self.dir, key, |record| record.is_requeued_into(allocation).then_some(usize::MAX))?
         {
             return self.skip(&dir, &record);
         }

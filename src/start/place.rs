@@ -1,5 +1,6 @@
 //! Where a command stands: in which scheduler's job, and among which other ranks.
 
+use super::outlets::Outlets;
 use crate::batch::Line;
 use crate::job::lines::{Mark, Sign, Signpost};
 use crate::ranks::{environment, outside};
@@ -16,6 +17,8 @@ pub struct Place {
     pub line: Option<Arc<Line>>,
     pub signpost: Option<Signpost>,
     pub falls_back_in: Option<PathBuf>,
+    pub outlets: Outlets,
+    pub mark: Mark,
 }
 
 impl Place {
@@ -23,7 +26,28 @@ impl Place {
     pub fn new(line: Option<Arc<Line>>, first: &Path) -> Self {
         let falls_back_in = std::env::var_os(FALLS_BACK_IN).map(PathBuf::from);
         environment::set(FALLS_BACK_IN, None);
-        Self { signpost: outside::signpost(first, line.as_deref()), line, falls_back_in }
+        let outlets = if outside::rank().is_some_and(|rank| rank > 0) {
+            Outlets::default()
+        } else {
+            Outlets::find(line.as_deref())
+        };
+        let mark = line.as_ref().map(|line| {
+            let output = outlets.files[0]
+                .as_ref()
+                .map(|file| file.path.clone())
+                .or_else(|| Path::new("/proc/self/fd/1").canonicalize().ok());
+            let shell = line.shell().filter(|_| !line.allocation.is_task);
+            let given = shell.and_then(|shell| ckpt_core::proc::read(shell, "environ").ok()).unwrap_or_default();
+            Mark::here(&line.allocation, &output.unwrap_or_default(), &given)
+        });
+        _ = line.as_ref().map(|line| line.is_forgetful.store(outlets.is_forgetful, Relaxed));
+        Self {
+            signpost: outside::signpost(first, line.as_deref()),
+            line,
+            falls_back_in,
+            outlets,
+            mark: mark.unwrap_or_default(),
+        }
     }
 
     pub fn allocation(&self) -> Option<&Allocation> {
@@ -36,12 +60,8 @@ impl Place {
         self.allocation().filter(|allocation| allocation.is_batch && can_tell_ranks && self.falls_back_in.is_none())
     }
 
-    pub fn mark(&self, allocation: &Allocation) -> Mark {
-        let shell = self.line.as_ref().filter(|_| !allocation.is_task).and_then(|line| line.shell());
-        Mark::here(
-            allocation,
-            &shell.and_then(|shell| ckpt_core::proc::read(shell, "environ").ok()).unwrap_or_default(),
-        )
+    pub fn standing(&self) -> (Option<&Allocation>, &Mark) {
+        (self.allocation(), &self.mark)
     }
 
     /// From now on a failure leaves work half done.

@@ -77,7 +77,7 @@ impl Resume {
         // Once this attempt is recorded, a checkpoint that `DIR` has not heard of counts as left behind.
         attempt.dir.publish(&ledger)?;
         attempt.announce()?;
-        record.begin_attempt(options, &attempt.dir, attempt.place.allocation())?;
+        record.begin_attempt(options, &attempt.dir, attempt.place.standing())?;
         self.launcher = attempt.outside.as_ref().map(|_| Launcher::Outside).or(self.launcher);
         let home = record.identity.directory.clone();
         record.relocate(&mut self.moved);
@@ -184,11 +184,8 @@ impl Resume {
 
         let mut witness = attempt.witness(&record);
         let source = Source { image: &image, reader: &reader, history, map, died: attempt.lease.died() };
-        let (inherited, preload, aside) = (
-            super::outlets::inherited(attempt.place.line.as_deref())?,
-            attempt.preload(&record)?,
-            Aside::new(dir.kept(record.attempts)),
-        );
+        let (inherited, preload, aside) =
+            (attempt.place.outlets.inherited()?, attempt.preload(&record)?, Aside::new(dir.kept(record.attempts)));
         let setting = Setting {
             inherited,
             preload,

@@ -6,12 +6,12 @@ use crate::job::Checkpoint;
 use crate::output::{alert, detail, event};
 use crate::ranks::conductor::Conductor;
 use crate::ranks::hub::spawn;
+use ckpt_core::capture::lock;
 use ckpt_policy::scheduler::{Fate, Outlook, PATIENCE};
 use ckpt_policy::{Cost, Load, Margin};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::JoinHandle;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// How often the scheduler is asked, which spares it: by a job that needs a preemption's grace time, and by any other.
@@ -46,7 +46,8 @@ pub struct Deadline {
     is_dear: Arc<AtomicBool>,
     /// Whether a signal that announces the job's end has come.
     pub is_signalled: bool,
-    requeueing: Option<JoinHandle<()>>,
+    /// Whether nothing speaks against a requeue. It is locked while one is asked for ahead of a checkpoint.
+    may_requeue: Arc<Mutex<bool>>,
 }
 
 impl Deadline {
@@ -64,13 +65,13 @@ impl Deadline {
             has_progress: false,
             is_dear: Arc::default(),
             is_signalled: false,
-            requeueing: None,
+            may_requeue: Arc::default(),
         }
     }
 
     /// The scheduler's commands are this process's descendants too, and must not be ended with the job.
     pub fn await_requeue(&mut self) {
-        _ = self.requeueing.take().map(JoinHandle::join);
+        *lock(&self.may_requeue) = false;
     }
 
     pub fn hear(&mut self, outlook: Outlook, line: &Line) {
@@ -119,6 +120,20 @@ fn follow_scheduler(line: &Line, watch: &Watch, is_dear: &AtomicBool, (needs_lim
     }
 }
 
+/// A job that is past its limit may be killed before its checkpoint is done, and then continues from the last.
+fn requeue_ahead(line: &Line, watch: &Watch, may_requeue: &Mutex<bool>) {
+    let is_over =
+        |outlook: Outlook| outlook.fate == Fate::Evicted && outlook.is_batch && outlook.left() == Some(Duration::ZERO);
+    while !line.has_requeued.load(Relaxed) {
+        std::thread::sleep(RETRIES[0] / 2);
+        let may_requeue = lock(may_requeue);
+        if *may_requeue && watch.is_terminating() && line.outlook(PATIENCE).is_ok_and(is_over) {
+            line.requeue();
+            return;
+        }
+    }
+}
+
 impl Supervisor {
     pub(super) fn start_clock(&mut self) -> anyhow::Result<()> {
         self.deadline.resumed = Instant::now();
@@ -128,6 +143,12 @@ impl Supervisor {
             self.deadline.is_dear.clone(),
             (self.record.course.stop_after.is_none(), self.record.course.requeues),
         );
+        let (ending, signalled, may_requeue) = (line.clone(), watch.clone(), self.deadline.may_requeue.clone());
+        _ = line
+            .scheduler
+            .shows_endings()
+            .then(|| spawn("requeue", move || requeue_ahead(&ending, &signalled, &may_requeue)))
+            .transpose()?;
         spawn("scheduler", move || follow_scheduler(&line, &watch, &is_dear, wishes))
     }
 
@@ -140,6 +161,7 @@ impl Supervisor {
         is_dear.store(cost.save + cost.drain > DEAR, Relaxed);
         self.record.course.cost = *cost;
         *has_progress |= self.record.attempts == 1 || began - *resumed > PROGRESS.max((*resumed - *started) / 20);
+        *lock(&self.deadline.may_requeue) = self.deadline.has_progress && self.objection().is_none();
     }
 
     fn margin(&self, deadline: Instant) -> Margin {
@@ -190,26 +212,11 @@ impl Supervisor {
     }
 
     /// Whether a signal that is not the supervisor's own `SIGTERM` announces the job's end.
-    pub(super) fn is_being_ended(&self) -> bool {
-        self.line.as_ref().is_some_and(|line| line.fate(true).0 != Fate::Running)
-    }
-
-    /// A job that is past its limit may be killed before this checkpoint is done, and then continues from the last.
-    pub(super) fn requeue_ahead(&mut self) {
-        let is_due = |line: &Arc<Line>| {
-            line.scheduler.shows_endings() && self.deadline.has_progress && self.objection().is_none()
-        };
-        let Some(line) = self.line.clone().filter(is_due).filter(|_| self.deadline.requeueing.is_none()) else {
-            return;
-        };
-        let requeue = move || {
-            if line.outlook(PATIENCE).is_ok_and(|outlook| {
-                outlook.fate == Fate::Evicted && outlook.is_batch && outlook.left() == Some(Duration::ZERO)
-            }) {
-                line.requeue();
-            }
-        };
-        self.deadline.requeueing = std::thread::Builder::new().spawn(requeue).ok();
+    pub(super) fn is_being_ended(&self, by_default: bool) -> bool {
+        self.line
+            .as_ref()
+            .map(|line| line.fate(true))
+            .is_some_and(|(fate, outlook)| fate != Fate::Running || outlook.is_none() && by_default)
     }
 
     fn objection(&self) -> Option<Departure> {
@@ -220,6 +227,13 @@ impl Supervisor {
             () if self.vault.books.ledger().entries.is_empty() => {
                 Some(Departure::End("it has no checkpoint, and would only start over".into(), crate::REFUSED))
             }
+            () if self.line.as_ref().is_some_and(|line| line.is_forgetful.load(Relaxed)) => {
+                Some(Departure::End("the rest of its pipeline would start over; `ckpt restart` continues it".into(), crate::STOPPED))
+            }
+            () if self.record.attempts == 1 && self.line.as_ref().is_some_and(|line| line.abandoned_runs() >= STALLS as usize) => Some(Departure::End(
+                "it has made no progress, since its command line or directory differs in each allocation, and so it starts over".into(),
+                crate::REFUSED,
+            )),
             () if !course.requeues => stopped("ckpt has been given --no-requeue".into()),
             () if course.max_requeues.is_some_and(|most| course.requeued >= most) => {
                 stopped(format!("--max-requeues {} has been reached", course.requeued))
@@ -246,8 +260,10 @@ impl Supervisor {
         let departure = match fate {
             _ if !is_batch => None,
             _ if line.has_requeued.load(Relaxed) => Some(Departure::Requeue),
-            Fate::Requeued => Some(Departure::Requeued),
-            Fate::Ended => None,
+            Fate::Requeued => {
+                (event(format_args!("{} has been requeued", line.allocation.title())), Some(Departure::Going)).1
+            }
+            Fate::Ended => is_signalled.then_some(Departure::Going),
             Fate::Running if !is_wanted => None,
             Fate::Running | Fate::Evicted => self.objection().or(Some(Departure::Requeue)),
         };
@@ -258,9 +274,8 @@ impl Supervisor {
         } else {
             course.stalls + u32::from(matches!(departure, Some(Departure::Requeue)))
         };
-        if matches!(departure, Some(Departure::Requeued)) {
-            event(format_args!("{} has been requeued", line.allocation.title()));
-        }
+        // A signal that the scheduler cannot be asked about may be its own.
+        let fate = if is_signalled && outlook.is_none() { Fate::Ended } else { fate };
         (fate, departure)
     }
 

@@ -31,6 +31,7 @@ impl Supervisor {
         self.deadline.await_requeue();
         end_descendants();
         self.measure(saved, began, saved.summary.save);
+        self.deadline.await_requeue();
         let why = if reason == Reason::Deadline { " in time" } else { "" };
         event(format_args!("{}; stopped{why}", saved.report(true)));
         let departure =
@@ -40,6 +41,16 @@ impl Supervisor {
         self.lease.release();
         _ = asker.map(|asker| super::answer(asker, Ok(saved), true));
         self.leave(departure, Ending::Stopped.exit_status())
+    }
+
+    /// It has been asked to stop while its ranks were restored. The checkpoint that it came from stands.
+    pub(super) fn cut_short(mut self, error: &anyhow::Error) -> Result<u8> {
+        end_descendants();
+        event(format_args!("{error:#}"));
+        let departure = self.departure(false).1;
+        self.record_ending(Ending::Stopped);
+        self.lease.release();
+        Ok(self.leave(departure, Ending::Stopped.exit_status()))
     }
 
     pub(super) fn ended(mut self, status: Option<ExitStatus>) -> Result<u8> {
@@ -64,12 +75,14 @@ impl Supervisor {
         }
         self.watch.keeper.order(ckpt_restart::Order::Leave);
         detail(format_args!("the job ended with status {status_shown}"));
-        let is_durable = ending == Ending::Exited(0)
+        // A script that is run again may pass over a line that has failed, and needs its output then too.
+        let is_in_script = self.line.as_ref().is_some_and(|line| line.allocation.is_batch);
+        let is_durable = (ending == Ending::Exited(0) || is_in_script && matches!(ending, Ending::Exited(_)))
             && self
                 .keep_remains()
                 .inspect_err(|error| alert(format_args!("cannot record the job's results: {error:#}")))
                 .is_ok();
-        if self.record_ending(ending) && is_durable {
+        if self.record_ending(ending) && is_durable && ending == Ending::Exited(0) {
             _ = self.clean().inspect_err(|error| alert(format_args!("{error:#}")));
         } else {
             _ = self.vault.finish(false).inspect_err(|error| alert(format_args!("{error:#}")));

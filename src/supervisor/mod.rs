@@ -120,7 +120,10 @@ pub fn supervise(
                 line,
                 deadline: Deadline::new(began),
             };
-            cast.restart.map_or(Ok(()), |restart| supervisor.resume_ranks(restart))?;
+            match cast.restart.map_or(Ok(()), |restart| supervisor.resume_ranks(restart)) {
+                Err(error) if supervisor.watch.is_terminating() => return supervisor.cut_short(&error),
+                resumed => resumed?,
+            }
             _ = cast.from.map(|id| supervisor.vault.heal(id));
             supervisor.run(&events)
         });
@@ -269,9 +272,12 @@ impl Supervisor {
             _ => !self.watch.is_terminating(),
         };
         // This process's own may be a moment behind.
-        if !is_stale && (is_own() || self.is_being_ended() || (std::thread::sleep(notices::HOLD), is_own()).1) {
+        if !is_stale
+            && (is_own()
+                || self.is_being_ended(matches!(event, Event::RankSignalled))
+                || (std::thread::sleep(notices::HOLD), is_own()).1)
+        {
             self.deadline.is_signalled = true;
-            self.requeue_ahead();
             return Some(Reason::Terminated);
         }
         _ = (!is_stale).then(|| self.release_signal());

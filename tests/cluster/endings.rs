@@ -144,10 +144,13 @@ fn components(_: &Cluster, sandbox: &Sandbox) {
     assert_eq!(sandbox.read("afterwards"), "ran\n");
 }
 
-/// The shell truncates the file that `srun` writes to.
+/// The shell truncates the file that `srun` writes to, on another node.
 fn redirected_task(_: &Cluster, sandbox: &Sandbox) {
-    let mut batch =
-        Batch::submit(sandbox, &format!("{WIDE} --output log --requeue"), "srun ckpt-run -- ./simulate > out");
+    let mut batch = Batch::submit(
+        sandbox,
+        &format!("{WIDE} --nodes 2 --output log --requeue"),
+        "srun -N 1 -n 1 -w n2 ckpt-run -- ./simulate > out",
+    );
     sandbox.succeed(&format!("scontrol requeue {}", batch.id));
     batch.continues(1);
     batch.finish();

@@ -28,6 +28,7 @@ pub struct Inherited {
 }
 
 /// The file that something outside the job forwards a stream to.
+#[derive(Clone)]
 pub struct Outlet {
     pub path: PathBuf,
     pub appends: bool,

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
@@ -52,24 +53,15 @@ pub trait Scheduler: Sync {
     /// Ends the job, from a process that is no descendant of its script.
     fn cancel(&self, _: &Allocation) {}
 
-    /// For a task.
-    fn forwarder(&self, _: &Allocation) -> Forwarder {
-        Forwarder::default()
+    /// For a task: the files that its standard output and error end up in, each with whether it is appended to.
+    fn task_outputs(&self, _: &Allocation) -> [Option<(PathBuf, bool)>; 2] {
+        [None, None]
     }
 
     /// The words that run a command once on each node of this allocation.
     fn on_every_node(&self) -> Option<Command> {
         None
     }
-}
-
-/// Where a task's output goes.
-#[derive(Default)]
-pub struct Forwarder {
-    /// The process that has started the task, if it is on this node.
-    pub launcher: Option<i32>,
-    /// The batch script's standard output and error.
-    pub files: Vec<std::path::PathBuf>,
 }
 
 /// One run of a scheduler's job.
@@ -164,6 +156,15 @@ impl Allocation {
     pub fn title(&self) -> String {
         format!("{} job {}", self.scheduler, self.id)
     }
+}
+
+/// The signal that this process's scheduler warns with.
+pub fn warning() -> Option<i32> {
+    let is_here = |scheduler: &&dyn Scheduler| {
+        variable(scheduler.id_variable())
+            .is_some_and(|id| scheduler.warning().is_none() || scheduler.identify(id).is_some())
+    };
+    ALL.into_iter().find(is_here)?.warning()
 }
 
 /// The same under every scheduler, so that one can continue what another has begun.

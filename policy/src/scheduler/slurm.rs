@@ -1,8 +1,11 @@
 //! Slurm.
 
-use super::{Allocation, Fate, Forwarder, Outlook, PATIENCE, Scheduler, ask, clock, variable};
+use super::{Allocation, Fate, Outlook, PATIENCE, Scheduler, ask, clock, variable};
 use anyhow::{Context, Result, bail};
+use std::cell::LazyCell;
+use std::path::PathBuf;
 use std::process::Command;
+use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 const FIELDS: &str =
@@ -62,6 +65,56 @@ fn has_had_its_grace(waited: Duration, partition: &str, quality: &str) -> bool {
     waited <= Duration::from_secs(1) || graces().any(|grace| !grace.is_zero() && waited >= grace)
 }
 
+/// A line with the flags and the name of each output of this task's `srun`. Only one task of a step looks on another node.
+fn describe_launcher() -> Option<String> {
+    const SCRIPT: &str = r#"for fd in 1 2; do { read -r _; read -r _ flags; } < "/proc/$0/fdinfo/$fd"; echo "$flags $(readlink "/proc/$0/fd/$fd")"; done"#;
+    let (job, own) = (variable("SLURM_JOB_ID")?, std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?);
+    let place = setting(&["step", &format!("{job}.{}", variable("SLURM_STEP_ID")?)], "SrunHost:Pid")?;
+    let (host, process) = place.rsplit_once(':')?;
+    let mut command = Command::new("env");
+    if own.trim().split('.').next() != host.split('.').next() {
+        variable("SLURM_PROCID").filter(|task| task == "0")?;
+        // This step's own shape is no part of the next.
+        let names = std::env::vars_os().map(|(name, _)| name).filter(|name| name != "SLURM_CONF");
+        names
+            .filter(|name| name.as_encoded_bytes().starts_with(b"SLURM_"))
+            .for_each(|name| _ = command.env_remove(name));
+        command.args([
+            "srun",
+            "--overlap",
+            "--quiet",
+            "--mpi=none",
+            "--immediate=10",
+            "-N1",
+            "-n1",
+            "--jobid",
+            &job,
+            "--nodelist",
+            host,
+        ]);
+    }
+    ask(command.args(["sh", "-c", SCRIPT, process]), PATIENCE).ok()
+}
+
+/// A job inherits the variable from one that has been requeued, and has submitted it.
+fn restarts(id: &str) -> String {
+    static COUNT: OnceLock<u32> = OnceLock::new();
+    let count = || {
+        let given = variable("SLURM_RESTART_COUNT").and_then(|count| count.parse().ok()).unwrap_or(0);
+        let is_follower = ["PMI_RANK", "PMIX_RANK"].into_iter().filter_map(variable).any(|rank| rank != "0");
+        let real = || {
+            ask(command("squeue").args(["--noheader", "--Format=restartcnt", "--jobs", id]), PATIENCE)
+                .ok()?
+                .split_whitespace()
+                .next()?
+                .parse()
+                .ok()
+        };
+        (given > 0 && !is_follower).then(real).flatten().map_or(given, |real: u32| real.min(given))
+    };
+    COUNT.get_or_init(count).to_string()
+}
+
 impl Scheduler for Slurm {
     fn name(&self) -> &'static str {
         "Slurm"
@@ -72,11 +125,13 @@ impl Scheduler for Slurm {
     }
 
     fn identify(&self, id: String) -> Option<Allocation> {
-        // One task of an array has the id of the whole. A heterogeneous job goes by its first component.
-        let in_array =
-            variable("SLURM_ARRAY_JOB_ID").zip(self.array_index()).map(|(array, index)| format!("{array}_{index}"));
-        let id = in_array.or(variable("SLURM_JOB_ID_HET_GROUP_0")).unwrap_or(id);
-        let restarts = variable("SLURM_RESTART_COUNT").unwrap_or("0".into());
+        // One task of an array has the id of the whole. A heterogeneous job goes by its first component. Either variable
+        // may have been inherited from the job that has submitted this one.
+        let in_array = self.array_index().filter(|_| variable("SLURM_ARRAY_JOB_ID").as_ref() == Some(&id));
+        let mut components = (0..).map_while(|group| variable(&format!("SLURM_JOB_ID_HET_GROUP_{group}")));
+        let first = variable("SLURM_JOB_ID_HET_GROUP_0").filter(|_| components.any(|component| component == id));
+        let id = in_array.map(|index| format!("{id}_{index}")).or(first).unwrap_or(id);
+        let restarts = restarts(&id);
         Some(Allocation {
             lineage: format!("{} {id}", variable("SLURM_CLUSTER_NAME").unwrap_or_default()),
             is_rerun: restarts != "0",
@@ -125,7 +180,10 @@ impl Scheduler for Slurm {
     /// Where the site lets jobs be requeued by default, one that may not be has been submitted so.
     fn allow_reruns(&self, allocation: &Allocation) {
         let is_barred = show(allocation, PATIENCE).is_ok_and(|rows| rows.iter().any(|row| row[6] == "0"));
-        if is_barred && setting(&["config"], "JobRequeue").is_some_and(|default| default == "0") {
+        let is_wish = |line: &str| line.starts_with("#SBATCH") && line.contains("--no-requeue");
+        let script = || ask(command("scontrol").args(["write", "batch_script", &allocation.id, "-"]), PATIENCE);
+        let is_default = || setting(&["config"], "JobRequeue").is_some_and(|default| default == "0");
+        if is_barred && is_default() && script().is_ok_and(|script| !script.lines().any(is_wish)) {
             _ = ask(command("scontrol").args(["update", &format!("JobId={}", allocation.id), "Requeue=1"]), PATIENCE);
         }
     }
@@ -146,16 +204,20 @@ impl Scheduler for Slurm {
         _ = ask(command("scancel").arg(&allocation.id), PATIENCE);
     }
 
-    fn forwarder(&self, allocation: &Allocation) -> Forwarder {
-        let step = ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| variable(name).unwrap_or_default()).join(".");
-        let launcher = setting(&["step", &step], "SrunHost:Pid").and_then(|place| {
-            let (host, process) = place.rsplit_once(':')?;
-            let own = std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?;
-            process.parse().ok().filter(|_| own.trim().split('.').next() == host.split('.').next())
+    /// They are those of the `srun` that has started it, or else the batch script's.
+    fn task_outputs(&self, allocation: &Allocation) -> [Option<(PathBuf, bool)>; 2] {
+        let job = LazyCell::new(|| {
+            ask(command("scontrol").args(["show", "job", &allocation.id]), PATIENCE).unwrap_or_default()
         });
-        let job = ask(command("scontrol").args(["show", "job", &allocation.id]), PATIENCE).unwrap_or_default();
-        let file = |name| job.lines().find_map(|line| line.trim_start().strip_prefix(name)).map(Into::into);
-        Forwarder { launcher, files: ["StdOut=", "StdErr="].into_iter().map_while(file).collect() }
+        let of_job =
+            |name| job.lines().find_map(|line| line.trim_start().strip_prefix(name)).map(|path| (path.into(), true));
+        let described = describe_launcher().unwrap_or_default();
+        let of_launcher = |place: usize| {
+            let (flags, path) =
+                described.lines().nth(place)?.split_once(' ').filter(|(_, path)| path.starts_with('/'))?;
+            Some((path.into(), i32::from_str_radix(flags, 8).ok()? & libc::O_APPEND != 0))
+        };
+        [(0, "StdOut="), (1, "StdErr=")].map(|(place, name)| of_launcher(place).or_else(|| of_job(name)))
     }
 
     fn on_every_node(&self) -> Option<Command> {

@@ -53,6 +53,13 @@ fn a_job_that_gets_nowhere_is_not_requeued_for_ever() {
 }
 
 #[test]
+fn nor_is_one_that_is_another_job_each_time() {
+    let lsf = Lsf::new("ckpt-run --stop-after 500ms -- ./job $LS_JOBPID > out");
+    (1..3).for_each(|run| _ = lsf.sandbox.run(&lsf.line(run)).exits(STOPPED));
+    lsf.sandbox.run(&lsf.line(3)).exits(REFUSED).says("differs in each allocation");
+}
+
+#[test]
 fn a_job_that_is_stopped_by_hand_returns_to_its_script() {
     let lsf = Lsf::new("ckpt-run -d ck -- ./job > out; exit $(($? + 1))");
     let mut job = Job::start(&lsf.sandbox, &lsf.line(1));

@@ -121,3 +121,35 @@ fn new_programs_see_the_new_allocation_and_the_old_task() {
     job.finish_with(&lsf.line(2).replace("LSB_JOBINDEX=0", "LSB_JOBINDEX=5").replace("./batch", "ckpt restart ck"));
     assert_eq!(lsf.sandbox.read("seen"), "host2 4\n0\nown\n");
 }
+
+#[test]
+fn a_script_may_pass_over_its_own_finished_rounds() {
+    for options in ["", "--dir ck"] {
+        let round = format!("[ -e done.$round ] || ROUND=$round ckpt-run {options} -- ./step; touch done.$round");
+        let lsf = Lsf::new(&format!("for round in 1 2 3; do {round}; done"));
+        lsf.sandbox.program("step", "echo $ROUND >> rounds; [ $ROUND != 2 ] || exec ./job > out");
+        let mut job = Job::start(&lsf.sandbox, &lsf.line(1));
+        lsf.expire(&mut job.process);
+        job.finish_with(&lsf.line(2));
+        assert_eq!(lsf.sandbox.read("rounds"), "1\n2\n3\n");
+    }
+}
+
+#[test]
+fn a_line_that_has_failed_is_passed_over_with_its_output() {
+    let lsf = Lsf::new("ckpt-run -- sh -c 'echo ran | tee -a runs; exit 3' > said || ckpt-run -d ck -- ./job > out");
+    let mut job = Job::start(&lsf.sandbox, &lsf.line(1));
+    lsf.expire(&mut job.process);
+    job.finish_with(&lsf.line(2));
+    assert_eq!([lsf.sandbox.read("runs"), lsf.sandbox.read("said")], ["ran\n"; 2]);
+}
+
+#[test]
+fn pipelines_lose_nothing() {
+    let lsf = Lsf::new("ckpt-run -- echo first | gzip > first.gz\nckpt-run -d ck -- ./job | tee out");
+    let mut job = Job::start(&lsf.sandbox, &lsf.line(1));
+    job.advance();
+    lsf.expire(&mut job.process);
+    job.finish_with(&lsf.line(2)).says("the rest of this pipeline is not saved");
+    assert_eq!(lsf.sandbox.succeed("zcat first.gz").stdout, "first\n");
+}
