@@ -4,9 +4,10 @@
 pub mod duration;
 mod interval;
 mod margin;
+pub mod plan;
 pub mod scheduler;
 
-pub use interval::Interval;
+pub use interval::{Interval, LOCAL_FLOOR, SHARED_FLOOR};
 pub use margin::{Cost, Load, Margin};
 
 /// Where ckpt keeps what belongs to a user rather than to one job's directory.
