@@ -29,6 +29,7 @@ Examples:
   ckpt checkpoint --stop        save the job under ./checkpoints, and end it
   ckpt restart                  continue it
   ckpt restart -- srun -n 8     continue an MPI job under another launcher
+  ckpt diagnose --rerun         find out whether the program or the system has failed
   ckpt list run7/ck --json      the checkpoints of the job in another directory";
 
 /// Runs a program so that it can be checkpointed, and continued after a crash.
@@ -92,6 +93,15 @@ pub struct Options {
     /// When the job ends with status 0, remove none
     #[arg(long)]
     no_clean: bool,
+    /// After a failure, restart from the newest checkpoint up to so many times [default: 0]
+    #[arg(long, env = "CKPT_RETRIES", value_name = "N")]
+    pub retries: Option<u32>,
+    /// Count it as a failure if the job gets nowhere for this long; or never [default: never]
+    #[arg(long, env = "CKPT_HANG_TIMEOUT", value_name = "T", value_parser = time_or_never)]
+    pub hang_timeout: Option<TimeOrNever>,
+    /// Kill and restart the job at its first checkpoint, to learn now whether that works
+    #[arg(long)]
+    trial: bool,
     /// Have a durable checkpoint and stop by then, in each attempt; or never [default: the scheduler's time limit]
     #[arg(long, env = "CKPT_STOP_AFTER", value_name = "T", value_parser = time_or_never)]
     pub stop_after: Option<TimeOrNever>,
@@ -138,6 +148,10 @@ fn time_or_never(text: &str) -> Result<TimeOrNever, String> {
 }
 
 impl Options {
+    pub fn trial(&self) -> Result<bool> {
+        Ok(self.trial || is_set("CKPT_TRIAL")?)
+    }
+
     pub fn requeue(&self) -> Result<Option<bool>> {
         choose((self.requeue, "CKPT_REQUEUE"), (self.no_requeue, "CKPT_NO_REQUEUE"))
     }
@@ -251,6 +265,9 @@ pub struct Restart {
     /// Use this checkpoint and no other
     #[arg(long, value_name = "ID")]
     pub from: Option<CheckpointId>,
+    /// Leave the processes that last failed stopped, for a debugger to attach to
+    #[arg(long)]
+    pub debug: bool,
     /// A directory or file of the job has moved
     #[arg(long, value_name = "OLD=NEW", value_parser = OsStringValueParser::new().try_map(moved))]
     pub map: Vec<(PathBuf, PathBuf)>,
@@ -282,6 +299,24 @@ pub struct Target {
     pub json: bool,
     #[command(flatten)]
     pub access: Reading,
+}
+
+#[derive(Args)]
+pub struct Plan {
+    #[command(flatten)]
+    pub target: Target,
+    /// The time that a checkpoint takes [default: what the job has measured]
+    #[arg(long, value_name = "T", value_parser = duration::parse)]
+    pub cost: Option<Duration>,
+    /// The job's mean time between failures [default: from --failures, or from the job's own]
+    #[arg(long, value_name = "T", value_parser = duration::parse)]
+    pub mtbf: Option<Duration>,
+    /// What `sacct` or `sacctmgr show event` has printed, or a CSV of times and nodes
+    #[arg(long, value_name = "FILE")]
+    pub failures: Option<PathBuf>,
+    /// How many nodes the job needs [default: all that --failures names]
+    #[arg(long, value_name = "N", requires = "failures")]
+    pub nodes: Option<NonZeroU32>,
 }
 
 #[derive(Subcommand)]
@@ -323,6 +358,25 @@ pub enum Report {
         /// How many to keep
         #[arg(long, value_name = "N")]
         keep: u32,
+    },
+    /// Show why the job has last failed, with the evidence
+    Diagnose {
+        #[command(flatten)]
+        target: Target,
+        /// If that is not known, restart the job to find out
+        #[arg(long)]
+        rerun: bool,
+    },
+    /// Show the best interval, the efficiency that it gives, and the most reliable nodes
+    Plan(Plan),
+    /// Write a job's attempts, checkpoints and failures as one web page
+    #[command(name = "report")]
+    Page {
+        #[command(flatten)]
+        target: Target,
+        /// Where the page goes
+        #[arg(short, long, value_name = "FILE", default_value = "ckpt-report.html")]
+        output: PathBuf,
     },
     /// Show what this node allows, and what follows from that
     Doctor {

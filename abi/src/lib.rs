@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod arch;
+pub mod calls;
 pub mod elf;
 pub mod mpi;
 pub mod notice;
@@ -80,6 +81,8 @@ pub struct State {
     pub site_count: AtomicU64,
     /// Each is a [`Site`].
     pub sites: [[AtomicU64; 4]; MAX_SITES],
+    /// The start and end of each range that the program has excluded. A free entry starts at 0.
+    pub excluded: [[AtomicU64; 2]; calls::EXCLUSIONS],
 }
 
 /// A system call instruction that has been hooked.

@@ -58,3 +58,21 @@ pub const DEFER: u32 = 15;
 /// The job has got hold of a System V object: add its [`kind`](crate::settings::Alias::kind). `detail` is its real id,
 /// or -1 if the agent cannot know that.
 pub const IPC: u32 = 16;
+/// The process is about to die of the signal in `detail`. A [`Crash`] takes the place of the first path.
+pub const CRASH: u32 = 32;
+/// It has been refused memory, and has a limit on that.
+pub const STARVED: u32 = 33;
+/// The connection goes on as [`calls`](crate::calls) says: for a process's holds and hooks, or for `ckpt_checkpoint`.
+pub const LIAISON: u32 = 34;
+pub const CALL: u32 = 35;
+
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Crash {
+    pub instruction: u64,
+    pub stack: u64,
+    /// That of the signal's details.
+    pub code: i32,
+    /// Zero if another process has sent it.
+    pub is_own: u32,
+}

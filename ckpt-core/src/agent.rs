@@ -26,6 +26,7 @@ pub const ALIASES: usize = offset_of!(State, aliases);
 pub const RSEQ_OFFSET: usize = offset_of!(State, rseq_offset);
 pub const INHERITS_PRIORITY: usize = offset_of!(State, inherits_priority);
 pub const MPI: usize = offset_of!(State, mpi);
+pub const EXCLUDED: usize = offset_of!(State, excluded);
 pub const EXAMINED: usize = offset_of!(State, examined);
 pub const EXECUTABLE: usize = offset_of!(State, executable);
 

@@ -125,6 +125,16 @@ impl Image {
         memory.chain(self.system_v.iter().map(SystemV::name)).collect()
     }
 
+    /// Has the processes that do the work come back stopped, for a debugger.
+    pub fn stop_leaves(&mut self) {
+        let parents: std::collections::HashSet<_> = self.processes.iter().map(|process| process.parent).collect();
+        for process in self.processes.iter_mut().filter(|process| !parents.contains(&process.id)) {
+            if let Life::Live(live) = &mut process.life {
+                live.stopped = true;
+            }
+        }
+    }
+
     /// For a checkpoint that answers a `SIGTERM`, which the restarted job is not to get.
     pub fn forget_termination(&mut self, signal: i32) -> Result<()> {
         for process in &mut self.processes {

@@ -9,6 +9,7 @@ pub mod capture;
 pub mod console;
 pub mod contents;
 pub mod descriptors;
+pub mod fault;
 pub mod files;
 pub mod freeze;
 pub mod image;

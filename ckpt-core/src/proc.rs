@@ -231,6 +231,19 @@ pub fn auxiliary(vector: &[u8], key: u64) -> Option<u64> {
     words.as_chunks().0.iter().find(|[own, _]| *own == key).map(|[_, value]| *value)
 }
 
+/// The directories of this process's memory cgroups, each with whether it is of the second version.
+pub fn memory_groups() -> Vec<(PathBuf, bool)> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let place = |line: &str| match line.split_once(':')?.1.split_once(":/")? {
+        ("", group) => Some((std::path::Path::new("/sys/fs/cgroup").join(group), true)),
+        (controllers, group) => controllers
+            .split(',')
+            .any(|controller| controller == "memory")
+            .then(|| (std::path::Path::new("/sys/fs/cgroup/memory").join(group), false)),
+    };
+    groups.lines().filter_map(place).collect()
+}
+
 /// Differs between nodes, and between boots of one node.
 pub fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()

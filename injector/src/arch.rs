@@ -50,7 +50,7 @@ unsafe extern "C" {
     #[link_name = "ckpt_pass"]
     pub fn pass(number: u64, args: &[u64; 6]) -> i64;
     /// Waits for the supervisor to close `socket`, in a way that shows it the interrupted `context`.
-    #[link_name = "ckpt_hold"]
+    #[link_name = "ckpt_held"]
     pub fn hold(socket: i64, context: u64) -> i64;
     /// Calls `body` with `bytes` of stack. A child of `vfork` has nowhere else to build a list.
     #[link_name = "ckpt_with_stack"]

@@ -129,7 +129,7 @@ symbol ckpt_pass
     .cfi_endproc
 
 // The context stays in r8.
-symbol ckpt_hold
+symbol ckpt_held
     mov r8, rsi
     lea rsi, [rsp - 8]
     mov edx, 1

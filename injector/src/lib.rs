@@ -6,6 +6,7 @@
 #![no_std]
 
 mod arch;
+mod calls;
 mod exports;
 mod hooks;
 mod launchers;

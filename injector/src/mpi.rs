@@ -16,7 +16,8 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 type Start = extern "C" fn(u64, u64, u64, u64) -> i32;
-/// Takes an address in the MPI library and a thread level, or zeros when another library has been loaded.
+/// Takes an address in the MPI library and a thread level; or 0 and then 0 when another library has been loaded, or 1 to
+/// have the library make progress.
 type Adopt = extern "C" fn(u64, i32);
 
 const THREAD_SINGLE: i32 = 0;
@@ -41,6 +42,13 @@ extern "C" fn loaded() {
         (true, SHIMMED) => unsafe { transmute::<u64, Adopt>(ADOPT.load(Relaxed))(0, 0) },
         _ => {}
     }
+}
+
+/// Says whether the program uses MPI.
+pub fn poke() -> bool {
+    let is_shimmed = STATE.mpi.load(Relaxed) == SHIMMED;
+    // SAFETY: the shim has been loaded, and this is its entry.
+    is_shimmed.then(|| unsafe { transmute::<u64, Adopt>(ADOPT.load(Relaxed))(0, 1) }).is_some()
 }
 
 fn watch_library() -> bool {

@@ -29,9 +29,10 @@ pub type ToLibrary = (u64, Instruction);
 
 #[derive(Debug, Encode, Decode)]
 pub enum FromLibrary {
-    /// MPI has started, so instructions can be followed from now on.
+    /// MPI has started, so instructions can be followed from now on. At this address are three words: one that is not
+    /// zero while a thread has the shim's lock, how many threads wait in the library, and a count of finished work.
     #[n(0)]
-    Ready,
+    Ready(#[n(0)] u64),
     #[n(1)]
     Report(#[n(0)] u64, #[n(1)] Tally),
     /// The job cannot go on from its checkpoint, for this reason.

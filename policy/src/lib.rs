@@ -5,6 +5,7 @@ pub mod duration;
 mod interval;
 mod margin;
 pub mod plan;
+pub mod recovery;
 pub mod scheduler;
 
 pub use interval::{Interval, LOCAL_FLOOR, SHARED_FLOOR};

@@ -43,6 +43,8 @@ pub struct Line {
     pub has_requeued: AtomicBool,
     /// Whether a requeue would lose what the job's output has gone into.
     pub is_forgetful: AtomicBool,
+    /// The node that a requeue is to keep the job off.
+    pub excluded: OnceLock<String>,
 }
 
 /// What becomes of a scheduler's job when a line must not return to its script.
@@ -75,6 +77,7 @@ impl Line {
             is_under_way,
             has_requeued,
             is_forgetful,
+            excluded: OnceLock::new(),
         }))
     }
 
@@ -144,6 +147,11 @@ impl Line {
         match self.scheduler.requeue(&self.allocation, self.script.can_be_ended()) {
             Ok(status) => {
                 self.has_requeued.store(true, Relaxed);
+                if let Some((node, Err(error))) =
+                    self.excluded.get().map(|node| (node, self.scheduler.exclude(&self.allocation, node)))
+                {
+                    alert(format_args!("cannot keep the job off {node}: {error:#}"));
+                }
                 event(format_args!("requeueing {}", self.allocation.title()));
                 status.unwrap_or(crate::STOPPED)
             }

@@ -1,13 +1,16 @@
 //! The subcommands of `ckpt` that report, rather than run a job.
 
+mod diagnose;
 mod doctor;
 mod inspect;
+mod page;
+mod plan;
 mod verify;
 
 use crate::arguments::{self, Target};
 use crate::control::{self, Report, Request};
 use crate::job::owner::{Lease, Owner};
-use crate::job::{Checkpoint, Ending, JobDir, Ledger, Obituary, Retention};
+use crate::job::{Checkpoint, Ending, JobDir, Ledger, Obituary, Record, Retention};
 use crate::output::{Progress, alert, printable, size};
 use crate::ranks::protocol::Place;
 use crate::ranks::steps::PLACES;
@@ -40,6 +43,11 @@ pub fn run(command: arguments::Report) -> Result<u8> {
             (flush(&dir)?, target.json)
         }
         Prune { target, keep } => (prune_any(&open(target)?, *keep)?, target.json),
+        Diagnose { target, rerun } => {
+            (diagnose::diagnose(&unlock(target)?, *rerun, target.access.key_file.as_deref())?, target.json)
+        }
+        Plan(given) => (plan::plan(given, || unlock(&given.target))?, given.target.json),
+        Page { target, output } => (page::report(&unlock(target)?, output)?, target.json),
         Doctor { json } => (doctor::doctor()?, *json),
     };
     let text = if as_json { serde_json::to_string_pretty(&report.json)? } else { report.text };
@@ -97,6 +105,16 @@ fn list(dir: &JobDir) -> Result<Report> {
     Ok(Report { text: if entries.is_empty() { "no checkpoints".into() } else { text }, json: entries.into() })
 }
 
+/// With the exit status.
+fn state(record: &Record, is_running: bool) -> (&'static str, Option<u8>) {
+    match record.ending {
+        _ if is_running => ("running", None),
+        Some(Ending::Stopped) => ("stopped", None),
+        Some(Ending::Exited(status)) => ("finished", Some(status)),
+        ending => ("interrupted", ending.map(Ending::exit_status)),
+    }
+}
+
 fn status(dir: &JobDir) -> Result<Report> {
     let began = Instant::now();
     let running = loop {
@@ -108,12 +126,7 @@ fn status(dir: &JobDir) -> Result<Report> {
         std::thread::sleep(POLL);
     };
     let record = dir.record()?.with_context(|| format!("no job has started in {}", dir.name.display()))?;
-    let (state, exit_status) = match record.ending {
-        _ if running.is_some() => ("running", None),
-        Some(Ending::Stopped) => ("stopped", None),
-        Some(Ending::Exited(status)) => ("finished", Some(status)),
-        ending => ("interrupted", ending.map(Ending::exit_status)),
-    };
+    let (state, exit_status) = state(&record, running.is_some());
     let (latest, top) = (dir.ledger()?.newest(), running.and_then(|claim| Some((claim.top?, claim.host))));
     let ranks = if top.is_some() { ranks(dir) } else { Vec::new() };
     let place = top.as_ref().map(|(pid, host)| format!(" as pid {pid} on {host}"));

@@ -50,6 +50,32 @@ pub fn is_placement(option: &str) -> bool {
     option.strip_prefix('-').is_some_and(|name| PLACEMENT.contains(&name.trim_start_matches('-')))
 }
 
+/// A command line, less what tells a launcher where to put its ranks. The launcher's options are taken to end at
+/// the first word that names a program.
+pub fn without_placement(command: &[BytePath]) -> Vec<BytePath> {
+    let (mut words, mut kept) = (command.iter(), Vec::new());
+    kept.extend(words.next().cloned());
+    let is_launcher = ckpt_abi::mpi::is_launcher(command[0].as_os_str().as_encoded_bytes());
+    let mut is_launchers = is_launcher;
+    while let Some(word) = words.next() {
+        let text = word.to_string_lossy();
+        let (name, value) = text.split_once('=').map_or((&*text, None), |(name, value)| (name, Some(value)));
+        let option = name.strip_prefix('-').map(|name| name.trim_start_matches('-')).filter(|_| is_launchers);
+        let is_attached = is_launchers
+            && ["-N", "-w"].iter().any(|short| text.len() > 2 && text.starts_with(short) && !text.starts_with("-wd"));
+        match option {
+            Some(option) if PLACEMENT.contains(&option) => _ = value.is_none().then(|| words.next()),
+            Some(option) if is_attached || LOOSE_PLACEMENT.contains(&option) => {}
+            _ => {
+                is_launchers =
+                    text == ":" && is_launcher || is_launchers && (option.is_some() || find_program(word).is_none());
+                kept.push(word.clone());
+            }
+        }
+    }
+    kept
+}
+
 impl Identity {
     pub fn here(command: &[OsString]) -> Result<Self> {
         let input = std::fs::canonicalize("/proc/self/fd/0").ok().filter(|input| input.is_file());
@@ -78,7 +104,7 @@ impl Identity {
             program.trim_start_matches('.'),
             &blake3::hash(
                 &minicbor::to_vec(Self {
-                    command: self.without_placement(),
+                    command: without_placement(&self.command),
                     program: None,
                     document: None,
                     ..self.clone()
@@ -93,33 +119,6 @@ impl Identity {
         ckpt_abi::mpi::is_launcher(self.command[0].as_os_str().as_encoded_bytes())
     }
 
-    /// The command line, less what tells a launcher where to put its ranks. The launcher's options are taken to end at
-    /// the first word that names a program.
-    fn without_placement(&self) -> Vec<BytePath> {
-        let (mut words, mut kept) = (self.command.iter(), Vec::new());
-        kept.extend(words.next().cloned());
-        let mut is_launchers = self.starts_with_launcher();
-        while let Some(word) = words.next() {
-            let text = word.to_string_lossy();
-            let (name, value) = text.split_once('=').map_or((&*text, None), |(name, value)| (name, Some(value)));
-            let option = name.strip_prefix('-').map(|name| name.trim_start_matches('-')).filter(|_| is_launchers);
-            let is_attached = is_launchers
-                && ["-N", "-w"]
-                    .iter()
-                    .any(|short| text.len() > 2 && text.starts_with(short) && !text.starts_with("-wd"));
-            match option {
-                Some(option) if PLACEMENT.contains(&option) => _ = value.is_none().then(|| words.next()),
-                Some(option) if is_attached || LOOSE_PLACEMENT.contains(&option) => {}
-                _ => {
-                    is_launchers = text == ":" && self.starts_with_launcher()
-                        || is_launchers && (option.is_some() || find_program(word).is_none());
-                    kept.push(word.clone());
-                }
-            }
-        }
-        kept
-    }
-
     pub fn command_line(&self) -> String {
         self.command.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
     }
@@ -127,7 +126,7 @@ impl Identity {
     /// How `earlier` differs from this, if it does.
     pub fn difference(&self, earlier: &Self) -> Option<String> {
         let words = |identity: &Self| {
-            identity.without_placement().iter().map(|word| word.as_os_str().to_owned()).collect::<Vec<_>>()
+            without_placement(&identity.command).iter().map(|word| word.as_os_str().to_owned()).collect::<Vec<_>>()
         };
         let input = earlier.input.as_ref().map_or("no file".into(), |input| input.display().to_string());
         let Task { array_index, number } = &earlier.task;
@@ -167,7 +166,7 @@ impl Identity {
     /// The executable, and each file that the command line names, alone or after an equals sign. A list of hosts is none.
     pub fn named_files(&self) -> Vec<PathBuf> {
         use std::os::unix::ffi::OsStrExt;
-        let words = self.without_placement();
+        let words = without_placement(&self.command);
         let values = words[1..].iter().flat_map(|word| {
             let bytes = word.as_os_str().as_bytes();
             [Some(bytes), bytes.splitn(2, |byte| *byte == b'=').nth(1)]

@@ -11,10 +11,10 @@ mod steps;
 mod summary;
 mod veil;
 
-pub use identity::{Identity, find_program, is_placement};
+pub use identity::{Identity, find_program, is_placement, without_placement};
 pub use ledger::{Checkpoint, Ledger};
 pub use places::{LOCAL_PATIENCE, Levels, ORIGIN, PARITY, Redundancy, TOP, remove_if_vacant, user_directory};
-pub use record::{Ending, Obituary, Record};
+pub use record::{Directive, Ending, Obituary, Record};
 pub use retention::Retention;
 pub use steps::{Launcher, SavedStep, Shard, StepId};
 pub use summary::{Summary, Totals};

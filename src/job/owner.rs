@@ -72,6 +72,11 @@ pub fn host() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// What the scheduler calls this host.
+pub fn node() -> String {
+    std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| host())
+}
+
 fn namespace(kind: &str) -> String {
     format!("{} {}", proc::boot_id(), proc::link(Pid::this(), &format!("ns/{kind}")).unwrap_or_default().display())
 }

@@ -1,13 +1,16 @@
 //! What is remembered of a job from one attempt to the next.
 
 use super::lines::Mark;
-use super::{Identity, JobDir, Levels, Summary};
+use super::{Checkpoint, Identity, JobDir, Ledger, Levels, Summary};
 use crate::arguments::Options;
 use crate::ranks::environment::Sites;
+use crate::start::Place;
 use anyhow::Result;
 use ckpt_core::types::{BytePath, Bytes, PathMap};
+use ckpt_policy::recovery::{Attempt, Chronicle, Failure, Milestone, Outcome, Symptom};
 use ckpt_policy::scheduler::Allocation;
 use ckpt_policy::{Cost, Interval};
+use ckpt_storage::CheckpointId;
 use minicbor::{Decode, Encode};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -55,6 +58,22 @@ pub struct Record {
     pub(super) sealed: Option<Bytes>,
     #[n(15)]
     pub course: Course,
+    #[n(16)]
+    pub chronicle: Chronicle,
+}
+
+/// What an attempt tells the one that it starts in its own place.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Directive {
+    /// The newest checkpoint to use. Without one, the job starts again.
+    #[n(0)]
+    pub from: Option<CheckpointId>,
+    /// Why. It is said once the job's files are back, since standard error may be one of them.
+    #[n(1)]
+    pub note: String,
+    /// Since the command was given.
+    #[n(2)]
+    pub elapsed: Duration,
 }
 
 /// A job's way through its allocations.
@@ -79,6 +98,22 @@ pub struct Course {
     /// That of the line of a batch script that last had it.
     #[n(7)]
     pub mark: Mark,
+    #[n(8)]
+    pub retries: u32,
+    #[n(9)]
+    pub retried: u32,
+    #[n(10)]
+    pub hang_timeout: Option<Duration>,
+    /// Whether a trial is still to come.
+    #[n(11)]
+    pub owes_trial: bool,
+    /// The nodes of this allocation that have been given up, and those that the ranks are to use instead.
+    #[n(12)]
+    pub avoided: Vec<String>,
+    #[n(13)]
+    pub placement: Vec<String>,
+    #[n(14)]
+    pub directive: Option<Directive>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -104,6 +139,8 @@ pub struct Obituary {
     /// Follows the word "killed".
     #[n(3)]
     pub cause: String,
+    #[n(4)]
+    pub is_time_limit: bool,
 }
 
 /// A restart that changed what the checkpoints before it mean.
@@ -154,16 +191,14 @@ impl Record {
             run: rand::random(),
             sealed: None,
             course: Course { requeues: true, ..Course::default() },
+            chronicle: Chronicle::default(),
         }
     }
 
     /// What is given now beats what was recorded.
-    pub fn begin_attempt(
-        &mut self,
-        options: &Options,
-        dir: &JobDir,
-        (allocation, mark): (Option<&Allocation>, &Mark),
-    ) -> Result<()> {
+    pub fn begin_attempt(&mut self, options: &Options, dir: &JobDir, place: &Place) -> Result<()> {
+        let (allocation, mark, is_retry) = (place.allocation(), &place.mark, place.continues_in.is_some());
+        let is_requeued = self.is_requeued_into(allocation);
         self.levels.choose_local(&dir.path, options.local_dir.as_deref())?;
         self.levels.redundancy = options.redundancy.unwrap_or(self.levels.redundancy);
         self.levels.drain_rate = options.drain_rate.map_or(self.levels.drain_rate, |rate| rate.0);
@@ -181,9 +216,98 @@ impl Record {
         course.stop_after = options.stop_after.map_or(course.stop_after, |time| time.0);
         course.requeues = options.requeue()?.unwrap_or(course.requeues);
         course.max_requeues = options.max_requeues.or(course.max_requeues);
+        course.retries = options.retries.unwrap_or(course.retries);
+        course.hang_timeout = options.hang_timeout.map_or(course.hang_timeout, |time| time.0);
+        course.directive = None;
+        if !is_retry {
+            (course.avoided, course.placement) = Default::default();
+            course.retried = if is_requeued { course.retried } else { 0 };
+            course.owes_trial |= options.trial()? && !is_requeued;
+        }
         self.sites.visit();
         (self.attempts, self.ending) = (self.attempts + 1, None);
         Ok(())
+    }
+
+    /// The job is about to run, from this checkpoint or from its start.
+    pub fn open_chapter(&mut self, from: Option<CheckpointId>) {
+        let (from, is_in_cluster) = (from.map(|id| id.0), self.course.allocation.is_some());
+        let position = from.and_then(|id| self.chronicle.position_of(id)).unwrap_or_default();
+        let (number, began, nodes) = (self.attempts, SystemTime::now(), vec![super::owner::node()]);
+        self.chronicle.begin(Attempt {
+            number,
+            began,
+            ran: Duration::ZERO,
+            from,
+            position,
+            nodes,
+            is_in_cluster,
+            outcome: Outcome::Open,
+        });
+    }
+
+    /// Adds to the chronicle what an attempt that runs, or has died without a word, has left only in its checkpoints.
+    pub fn catch_up(&mut self, dir: &JobDir, ledger: &Ledger, died: Option<SystemTime>, is_running: bool) {
+        let obituary = dir.obituary(self);
+        if self.ending.is_some() {
+            return;
+        }
+        if let Some(newest) =
+            ledger.readable().next_back().filter(|newest| newest.summary.record.attempts == self.attempts)
+        {
+            let theirs =
+                newest.summary.record.clone().unveiled(&dir.access).map(|record| record.chronicle).unwrap_or_default();
+            _ = self
+                .chronicle
+                .attempts
+                .last_mut()
+                .zip(theirs.attempts.last())
+                .map(|(own, theirs)| own.nodes.clone_from(&theirs.nodes));
+            theirs.milestones.into_iter().for_each(|milestone| self.chronicle.add(milestone));
+            self.add_milestone(newest);
+        }
+        let last_saved = self.chronicle.milestones.last().map(|milestone| milestone.created);
+        let Some(attempt) =
+            self.chronicle.attempts.last_mut().filter(|attempt| matches!(attempt.outcome, Outcome::Open))
+        else {
+            return;
+        };
+        let end = if is_running {
+            Some(SystemTime::now())
+        } else {
+            died.map(|died| died.min(SystemTime::now())).max(last_saved)
+        };
+        attempt.ran = end.and_then(|end| end.duration_since(attempt.began).ok()).unwrap_or_default();
+        let symptom = if obituary.is_some_and(|obituary| obituary.is_time_limit) {
+            Symptom::TimeLimit
+        } else {
+            Symptom::Vanished
+        };
+        if !is_running {
+            attempt.outcome =
+                Outcome::Failed(Failure::new(symptom, attempt.nodes.first().cloned().unwrap_or_default()));
+        }
+    }
+
+    /// For a checkpoint of the last attempt.
+    pub fn add_milestone(&mut self, checkpoint: &Checkpoint) {
+        let (Summary { created, totals, save, .. }, id) = (&*checkpoint.summary, checkpoint.id().0);
+        let Some(attempt) = self.chronicle.attempts.last() else { return };
+        let (position, memory_bytes, stored_bytes) = (
+            attempt.position + created.duration_since(attempt.began).unwrap_or_default(),
+            totals.memory_bytes,
+            totals.stored_bytes,
+        );
+        self.chronicle.add(Milestone {
+            id,
+            attempt: attempt.number,
+            created: *created,
+            position,
+            memory_bytes,
+            stored_bytes,
+            pause: totals.pause,
+            save: *save,
+        });
     }
 
     /// Applies what the user says has moved. A scheduler gives each allocation its own `TMPDIR`, so if the job's is not

@@ -28,7 +28,7 @@ impl Record {
         let Some(key) = &access.key else { return Ok(self) };
         self.sealed = seal(key, RECORD, &self)?;
         (self.identity, self.temporary, self.sites) = (Identity::default(), Default::default(), Default::default());
-        self.course.mark = Default::default();
+        (self.course.mark, self.course.directive, self.chronicle) = Default::default();
         self.restarts.iter_mut().for_each(|restart| restart.moved.clear());
         Ok(self)
     }

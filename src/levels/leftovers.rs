@@ -92,7 +92,8 @@ fn tend(mut dir: JobDir, chores: &Chores) -> Result<()> {
         && claim.as_ref().is_some_and(|claim| claim.host == host())
         && dir.obituary(&record).is_none()
     {
-        let cause = match fate() {
+        let fate = fate();
+        let cause = match fate {
             Some(Fate::Evicted) => "at its time limit, or by a preemption",
             Some(Fate::Requeued) => "by a requeue",
             Some(Fate::Ended) => "when its scheduler's job was cancelled or ended",
@@ -103,6 +104,7 @@ fn tend(mut dir: JobDir, chores: &Chores) -> Result<()> {
             host: host(),
             found: SystemTime::now(),
             cause: cause.into(),
+            is_time_limit: fate == Some(Fate::Evicted),
         });
     }
     // A job that runs on drains for itself.

@@ -272,13 +272,13 @@ impl Vault {
         self.books.sweep_theirs(self.books.sweep_shared(Standing::Owner)?)
     }
 
-    /// After a checkpoint: removes those that are too many, and has it drained.
-    pub fn tidy(&self) -> Result<()> {
+    /// After a checkpoint: removes those that are too many, and has it drained if that is due.
+    pub fn tidy(&self, drains: bool) -> Result<()> {
         self.books.trim();
         if self.drain.is_none() {
             return self.sweep_shared().map(drop);
         }
-        self.wish(Wish::Drain);
+        _ = drains.then(|| self.wish(Wish::Drain));
         self.sweep_local().map(drop)
     }
 

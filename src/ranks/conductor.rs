@@ -4,6 +4,7 @@ use super::protocol::{Order, Plan, Report};
 use super::steps::{Board, Steps};
 use super::streams;
 use crate::job::{SavedStep, StepId, Totals};
+use crate::supervisor::{Held, Pulse};
 use anyhow::{Result, anyhow, ensure};
 use ckpt_core::capture::{Company, lock};
 use ckpt_core::types::Busy;
@@ -19,7 +20,7 @@ use std::time::{Duration, Instant, SystemTime};
 const PATIENCE: Duration = Duration::from_secs(120);
 /// How long ranks are kept from going on in one try. They then run freely, for longer each time.
 const TRY: Duration = Duration::from_secs(1);
-const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
+pub const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
 /// How long the ranks may take to answer, and a drain to finish its next message or request.
 const ANSWER: Duration = Duration::from_secs(10);
 const STALL: Duration = Duration::from_secs(20);
@@ -116,8 +117,19 @@ impl<'a> Conductor<'a> {
         self.answer_within(TRY).ok().flatten().map_or(0, |report| report.totals.memory_bytes)
     }
 
+    pub fn pulse(&self) -> Pulse {
+        self.order(Order::Pulse);
+        self.answer_within(2 * TRY).ok().flatten().unwrap_or_default().pulse
+    }
+
+    pub fn end_ranks(&self) {
+        self.steps.board().failure = None;
+        self.order(Order::End);
+        _ = self.answer_within(2 * TRY);
+    }
+
     /// Fails once the checkpoint has waited for too long.
-    fn wait_for(&self, awaited: &str) -> Result<()> {
+    pub fn wait_for(&self, awaited: &str) -> Result<()> {
         ensure!(self.began.elapsed() < PATIENCE, "after {} s, {awaited}", PATIENCE.as_secs());
         if self.began.elapsed() >= TRY && !std::mem::replace(&mut lock(&self.state).has_said, true) {
             (self.say)(&format!("the checkpoint is waiting: {awaited}"));
@@ -227,9 +239,11 @@ impl Company for Conductor<'_> {
 
     fn prepared(&self) -> Result<()> {
         self.answer()?;
-        let mut pause = PAUSES[0];
+        let (mut pause, began) = (PAUSES[0], Instant::now());
         while let Some(awaited) = self.try_to_settle()? {
             self.order(Order::Settle(Instruction::Resume));
+            // The ranks may be waiting for one that may not begin a hold.
+            ensure!(began.elapsed() < 3 * TRY, Held(awaited));
             self.wait_for(&awaited)?;
             self.watch(pause, |_| None::<()>)?;
             pause = (2 * pause).min(PAUSES[1]);

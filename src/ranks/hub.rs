@@ -5,11 +5,18 @@ use super::protocol::{Failure, News, Order, Report, Up};
 use ckpt_core::capture::lock;
 use ckpt_mpi_coord::library::{FromLibrary, Greeting};
 use ckpt_mpi_coord::{Instruction, Link, Outbox, Relay};
+use ckpt_policy::recovery::{self, Symptom};
+use nix::unistd::Pid;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 /// The number of the supervisor's own rank among its children.
 const OWN: u64 = 0;
+pub const BEAT: Duration = Duration::from_secs(1);
+/// A node is silent when it has missed so many. By then it has given up its own ranks, if it has been cut off.
+const SILENT: u32 = 6;
+pub const CUT_OFF: Duration = Duration::from_secs(4);
 
 pub struct Hub {
     inner: Mutex<Inner>,
@@ -35,6 +42,10 @@ struct Inner {
     has_had_library: bool,
     /// What is to be said when a library is ready.
     postponed: Option<News>,
+    /// Each library's process, and where its pulse is.
+    pulses: BTreeMap<u64, (Pid, u64)>,
+    /// Each leader's node, and how many beats it has missed.
+    silences: BTreeMap<u64, (String, u32)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -92,7 +103,7 @@ impl Hub {
     }
 
     /// Waits until the links to all libraries have ended.
-    pub fn await_libraries(&self, patience: std::time::Duration) {
+    pub fn await_libraries(&self, patience: Duration) {
         let has_library =
             |inner: &mut Inner| inner.children.values().any(|(_, child)| matches!(child, Child::Library { .. }));
         drop(self.changed.wait_timeout_while(lock(&self.inner), patience, has_library));
@@ -106,6 +117,25 @@ impl Hub {
             .values()
             .filter(|(_, child)| !matches!(child, Child::Library { .. }))
             .for_each(|(outbox, _)| outbox.close());
+    }
+
+    pub fn libraries(&self) -> Vec<(Pid, u64)> {
+        lock(&self.inner).pulses.values().copied().collect()
+    }
+
+    /// Counts beats rather than time, so that being suspended with the other nodes does not make them silent.
+    fn listen_to(&self, number: u64) {
+        loop {
+            std::thread::sleep(BEAT);
+            let Some((node, missed)) = lock(&self.inner)
+                .silences
+                .get_mut(&number)
+                .map(|(node, missed)| (*missed += 1, (node.clone(), *missed)).1)
+            else {
+                return;
+            };
+            _ = (missed == SILENT).then(|| self.tell(News::Silent(node, true)));
+        }
     }
 
     /// How many supervisors this node has, as far as the hub can tell.
@@ -175,22 +205,35 @@ impl Hub {
 
     fn remove(&self, number: u64) {
         let mut inner = lock(&self.inner);
-        inner.children.remove(&number);
+        _ = (inner.children.remove(&number), inner.pulses.remove(&number), inner.silences.remove(&number));
         self.pass_up(&mut inner, |inner| inner.relay.leave(number, Report::default()));
         self.changed.notify_all();
     }
 
     /// Serves a link to other ranks until it ends.
-    pub fn serve_ranks(&self, Link { mut inbox, mut outbox }: Link, child: Child) {
+    pub fn serve_ranks(self: &Arc<Self>, Link { mut inbox, mut outbox }: Link, child: Child) {
         let mut inner = lock(&self.inner);
         if inner.is_closed || outbox.send(&()).is_err() {
             return;
         }
         let number = self.add(&mut inner, outbox, child);
         drop(inner);
+        let mut sender = None;
         while let Ok(message) = inbox.receive() {
             let mut inner = lock(&self.inner);
             match message {
+                Up::Beat(step, rank, node) => {
+                    match (child == Child::Leader).then(|| inner.silences.insert(number, (node.clone(), 0))) {
+                        Some(None) => {
+                            let hub = self.clone();
+                            _ = spawn("silence", move || hub.listen_to(number))
+                        }
+                        Some(Some((node, SILENT..))) => (self.upward)(Up::News(step, News::Silent(node, false))),
+                        _ => {}
+                    }
+                    sender = Some((step, rank, node));
+                }
+                Up::Farewell => sender = None,
                 Up::Report(wave, mut report) => {
                     report.private.retain(|_| child == Child::Neighbour);
                     self.pass_up(&mut inner, |inner| inner.relay.report(number, wave, report))
@@ -198,11 +241,15 @@ impl Hub {
                 news => (self.upward)(news),
             }
         }
+        if let Some((step, rank, node)) = sender {
+            let failure = recovery::Failure { rank: Some(rank), ..recovery::Failure::new(Symptom::Vanished, node) };
+            (self.upward)(Up::News(step, News::Died(failure, 128 + libc::SIGKILL as u8, true)));
+        }
         self.remove(number);
     }
 
     /// Serves the link to a shim until it ends.
-    pub fn serve_library(&self, Link { mut inbox, mut outbox }: Link) {
+    pub fn serve_library(&self, Link { mut inbox, mut outbox }: Link, process: Pid) {
         let mut inner = self.released();
         _ = outbox.send(&self.greeting);
         let number = self.add(&mut inner, outbox, Child::Library { is_ready: false });
@@ -212,7 +259,8 @@ impl Hub {
             let mut inner = lock(&self.inner);
             let news = |news| (self.upward)(Up::News(self.greeting.step, news));
             match message {
-                FromLibrary::Ready => {
+                FromLibrary::Ready(pulse) => {
+                    inner.pulses.insert(number, (process, pulse));
                     inner.children.entry(number).and_modify(|(_, child)| *child = Child::Library { is_ready: true });
                     _ = inner.postponed.take().map(news);
                 }

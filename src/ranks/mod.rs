@@ -10,6 +10,7 @@ mod foreign;
 pub mod hub;
 pub mod network;
 pub mod outside;
+pub mod placement;
 pub mod protocol;
 pub mod rank;
 mod resume;

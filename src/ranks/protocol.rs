@@ -3,6 +3,7 @@
 use crate::job::{Levels, StepId, Totals};
 use crate::levels::Address;
 use crate::levels::shelf::LocalFailure;
+use crate::supervisor::{Held, Pulse};
 use ckpt_core::arch::cpu::Level;
 use ckpt_core::types::BytePath;
 use ckpt_core::witness::Legacy;
@@ -67,6 +68,9 @@ pub struct Facts {
     pub levels: Levels,
     #[n(8)]
     pub spill: BytePath,
+    /// Whether a node that is cut off ends its ranks, since they will be restarted elsewhere.
+    #[n(9)]
+    pub fences: bool,
 }
 
 #[derive(Clone, Encode, Decode)]
@@ -84,6 +88,9 @@ pub struct Resumption {
     pub moves: Moves,
     #[n(4)]
     pub died: Option<SystemTime>,
+    /// The rank that is left stopped for a debugger.
+    #[n(5)]
+    pub debugs_rank: Option<u32>,
 }
 
 #[derive(Clone, Copy, Encode, Decode)]
@@ -105,6 +112,9 @@ pub struct Plan {
     /// Whether the last try has failed at some node's local level.
     #[n(6)]
     pub avoids_local: bool,
+    /// The step whose ranks have called for it, or 0 for the job's own processes.
+    #[n(7)]
+    pub callers: Option<StepId>,
 }
 
 /// In the order in which a checkpoint gives them, and then a restart.
@@ -143,13 +153,21 @@ pub enum Order {
     /// No checkpoint comes of a signal that ranks hold back.
     #[n(13)]
     Release,
+    #[n(14)]
+    Pulse,
+    /// The job has failed.
+    #[n(15)]
+    End,
+    /// For the ranks of this step that have called for a checkpoint: whether it has been taken.
+    #[n(16)]
+    Answer(#[n(0)] StepId, #[n(1)] bool),
 }
 
 impl Order {
     pub fn is_answered(&self) -> bool {
         match self {
             Self::Settle(instruction) => instruction.is_answered(),
-            Self::Abandon(_) | Self::Go | Self::Release => false,
+            Self::Abandon(_) | Self::Go | Self::Release | Self::Answer(..) => false,
             _ => true,
         }
     }
@@ -177,12 +195,15 @@ enum Kind {
     /// It should pass.
     #[n(3)]
     Busy,
+    #[n(4)]
+    Held,
 }
 
 impl From<&anyhow::Error> for Failure {
     fn from(error: &anyhow::Error) -> Self {
         let kind = match () {
             () if error.is::<ckpt_core::types::Busy>() => Kind::Busy,
+            () if error.is::<Held>() => Kind::Held,
             () if error.is::<LocalFailure>() => Kind::Local,
             () if ckpt_restart::is_damage(error) => Kind::Damage,
             () => Kind::Plain,
@@ -203,6 +224,7 @@ impl Failure {
     pub fn into_error(self) -> anyhow::Error {
         match self.kind {
             Kind::Busy => ckpt_core::types::Busy(self.text).into(),
+            Kind::Held => Held(self.text).into(),
             Kind::Local => LocalFailure(self.text).into(),
             Kind::Damage => ckpt_restart::Damaged(self.text).into(),
             Kind::Plain => anyhow::anyhow!(self.text),
@@ -228,6 +250,8 @@ pub struct Report {
     /// What no two ranks may have in common. Each node's are compared by its leader.
     #[n(6)]
     pub private: BTreeSet<String>,
+    #[n(7)]
+    pub pulse: Pulse,
 }
 
 impl Merge for Report {
@@ -242,6 +266,7 @@ impl Merge for Report {
             [self.failure.take(), other.failure, common].into_iter().flatten().min_by_key(|failure| failure.kind);
         self.paths.extend(other.paths);
         self.totals.add(other.totals);
+        self.pulse.merge(other.pulse);
         self.notes.extend(other.notes.into_iter().take(NOTES.saturating_sub(self.notes.len())));
     }
 }
@@ -258,6 +283,8 @@ pub enum News {
         changed: Vec<BytePath>,
         #[n(2)]
         is_far: bool,
+        #[n(3)]
+        node: String,
     },
     #[n(1)]
     Running(#[n(0)] Place),
@@ -272,6 +299,15 @@ pub enum News {
     /// It has had a signal that may announce the end of the scheduler's job.
     #[n(5)]
     Signalled,
+    /// With its exit status, and whether the other ranks cannot end well without it.
+    #[n(6)]
+    Died(#[n(0)] ckpt_policy::recovery::Failure, #[n(1)] u8, #[n(2)] bool),
+    /// A node has fallen silent, or answers again.
+    #[n(7)]
+    Silent(#[n(0)] String, #[n(1)] bool),
+    /// It waits in `ckpt_checkpoint`; with whether for the other ranks too.
+    #[n(8)]
+    Called(#[n(0)] bool),
 }
 
 #[derive(Clone, Encode, Decode, serde::Serialize, serde::Deserialize)]
@@ -290,4 +326,10 @@ pub enum Up {
     Report(#[n(0)] u64, #[n(1)] Report),
     #[n(1)]
     News(#[n(0)] StepId, #[n(1)] News),
+    /// These two go only to the parent. A rank begins with its step, number and node, and a leader repeats them every
+    /// second.
+    #[n(2)]
+    Beat(#[n(0)] StepId, #[n(1)] u32, #[n(2)] String),
+    #[n(3)]
+    Farewell,
 }

@@ -1,12 +1,12 @@
 //! The supervisor of one rank. It follows the first supervisor's orders, and hands its parts of the job's checkpoints
 //! to its node's depot.
 
-use super::hub::{Hub, spawn};
-use super::protocol::{Failure, News, Order, Place, Plan, Report, Ticket};
+use super::hub::{BEAT, CUT_OFF, Hub, spawn};
+use super::protocol::{Failure, News, Order, Place, Plan, Report, Ticket, Up};
 use super::streams::{self, Input};
 use super::tree::Way;
 use super::{environment, resume};
-use crate::job::owner::host;
+use crate::job::owner::{host, node};
 use crate::job::{JobDir, Totals};
 use crate::levels::depot::Counter;
 use crate::output::alert;
@@ -114,7 +114,19 @@ impl Member {
     pub fn join(&self) -> Result<()> {
         let Some(way) = lock(&self.way).take() else { return Ok(()) };
         let (mut link, doors) = way.join(&self.ticket)?;
+        let (step, rank, parent) = (self.ticket.step, self.rank, self.parent.clone());
+        _ = link.outbox.send(&Up::Beat(step, rank, node()));
         *lock(&self.parent) = Some(link.outbox);
+        if doors.is_some() {
+            let patience = CUT_OFF.as_millis() as u32;
+            _ =
+                self.ticket.job.fences.then(|| {
+                    ckpt_core::sys::set_option(&link.inbox, libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, &patience)
+                });
+            let beat =
+                move || lock(&parent).as_mut().is_some_and(|outbox| outbox.send(&Up::Beat(step, rank, node())).is_ok());
+            spawn("beat", move || while (std::thread::sleep(BEAT), beat()).1 {})?;
+        }
         let (hub, orders, orphaned) = (self.hub.clone(), self.sender.clone(), self.sender.clone());
         hub.serve_rank(move |wave, order| _ = orders.send(Event::Order(wave, order)));
         doors.map_or(Ok(()), |doors| doors.admit(hub.clone(), Arc::<AtomicBool>::default()))?;
@@ -128,7 +140,7 @@ impl Member {
     }
 
     pub fn announce(&self, changed: Vec<ckpt_core::types::BytePath>) {
-        self.hub.tell(News::Joined { ranks: self.ranks, changed, is_far: host() != self.ticket.node });
+        self.hub.tell(News::Joined { ranks: self.ranks, changed, is_far: host() != self.ticket.node, node: node() });
     }
 
     fn answer(&self, report: Report) {
@@ -296,17 +308,22 @@ impl Rank {
             match member.next(if watch.is_terminating() { HOLD } else { Duration::MAX }) {
                 Some(Event::Terminate) if lock(&member.parent).is_some() => member.hub.tell(News::Signalled),
                 None | Some(Event::Terminate | Event::Order(_, Order::Release)) => watch.pass_on_termination(),
+                Some(Event::Order(_, Order::Pulse)) => {
+                    let mut pulse = watch.pulse();
+                    _ = pulse.suspect.as_mut().map(|(_, failure)| failure.rank = Some(member.rank));
+                    member.answer(Report { pulse, ..Report::default() })
+                }
+                Some(Event::Order(_, Order::End)) => return Ok(self.stop()),
+                Some(Event::Order(_, Order::Answer(step, is_saved))) => {
+                    _ = (step == member.ticket.step).then(|| watch.calls.answer(is_saved))
+                }
+                Some(Event::Called(_)) => member.hub.tell(News::Called(member.hub.has_unfinalized_library())),
                 Some(Event::Order(_, Order::Weigh)) => member.answer(Report {
                     totals: Totals { memory_bytes: watch.job.weigh(), ..Totals::default() },
                     ..Report::default()
                 }),
                 Some(Event::Order(_, Order::Prepare(plan))) => match self.save(&mut checkpointer, plan) {
-                    Ok(()) if plan.stops => {
-                        end_descendants();
-                        member.answer(Report::default());
-                        member.await_end();
-                        return Ok(crate::STOPPED);
-                    }
+                    Ok(()) if plan.stops => return Ok(self.stop()),
                     Ok(()) => {}
                     Err(error) => {
                         let error = if watch.job.is_running() { error } else { Busy("it has ended".into()).into() };
@@ -329,6 +346,14 @@ impl Rank {
         }
     }
 
+    fn stop(&self) -> u8 {
+        remove_guests_files(&self.watch.job);
+        end_descendants();
+        self.member.answer(Report::default());
+        self.member.await_end();
+        crate::STOPPED
+    }
+
     fn end(&self, status: Option<ExitStatus>) -> ! {
         let (Self { member, watch, .. }, status) = (self, status.unwrap_or(ExitStatus::from_raw(libc::SIGKILL)));
         // The shim's last word may still be on its way.
@@ -338,6 +363,17 @@ impl Rank {
             !member.hub.has_unfinalized_library()
                 && (*code == 0 || environment::mpi_place().is_none() || member.hub.has_had_library())
         };
+        // One that its launcher has signalled has not failed by itself.
+        if !status.success()
+            && !watch.is_terminating()
+            && lock(&watch.relayed).is_none_or(|(_, when)| when.elapsed() > HOLD)
+        {
+            let (mut failure, shown) =
+                (watch.symptom(Some(status)), status.code().unwrap_or(128 + status.signal().unwrap_or(0)));
+            failure.findings.extend(watch.examine(&failure.symptom));
+            failure.rank = Some(member.rank);
+            member.hub.tell(News::Died(failure, shown as u8, status.code().filter(is_orderly).is_none()));
+        }
         match status.code().filter(is_orderly) {
             Some(code) => {
                 watch.keeper.order(ckpt_restart::Order::Leave);
@@ -349,6 +385,7 @@ impl Rank {
             }
             None => end_descendants(),
         }
+        _ = lock(&member.parent).take().map(|mut outbox| outbox.send(&Up::Farewell));
         super::end_like(status)
     }
 
@@ -370,7 +407,8 @@ impl Rank {
             member.meet(report).map(|_| remove_guests_files(&watch.job))
         };
         let (then, segment) = (if plan.stops { Then::Stop } else { Then::RunOn }, plan.segment);
-        let occasion = Occasion { then, segment, meter: &meter, company: &turn };
+        let company = watch.calls.around(&turn, plan.callers == Some(member.ticket.step));
+        let occasion = Occasion { then, segment, meter: &meter, company: &company };
         let taken =
             checkpointer.take((&watch.job, &watch.witness), occasion, &|| (), depot.writer(plan, &member.dir)?, commit);
         // The depot knows which level is at fault.

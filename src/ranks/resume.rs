@@ -102,7 +102,9 @@ pub fn resume(
         _ = then.map(|then| environment::set(name, Some(then.to_string().into())));
     }
     let member = Member::new(ticket, Some(way), depot, place);
-    let restored = opened.and_then(|(reader, image, mut annex)| {
+    let debugs = resumption.debugs_rank == Some(place.0);
+    let restored = opened.and_then(|(reader, mut image, mut annex)| {
+        _ = debugs.then(|| image.stop_leaves());
         let input = Input::interpose(annex.input.take().map(|(bytes, has_ended)| (bytes.0, has_ended)))?;
         let mut inherited = Inherited::all()?;
         for given in &mut inherited {
@@ -121,6 +123,7 @@ pub fn resume(
         let source = Source { image: &image, reader: &reader, history, map, died };
         let (job, keeper) =
             ckpt_restart::restart(source, setting, &mut Meeting { member: &member, changed: Vec::new() })?;
+        _ = debugs.then(|| crate::supervisor::invite_debugger(&job));
         Ok((Supervised { job, keeper, witness }, input, annex))
     });
     match restored {

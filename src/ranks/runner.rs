@@ -39,7 +39,9 @@ pub struct Commission {
     #[n(4)]
     pub sites: Sites,
     #[n(5)]
-    pub is_resumed: bool,
+    pub resumed_ranks: Option<u32>,
+    #[n(6)]
+    pub placement: super::placement::Placement,
 }
 
 impl Commission {
@@ -73,6 +75,7 @@ impl Commission {
         }
         let variables = &mut call.variables;
         self.sites.renew_launch(variables, &mut call.words);
+        self.placement.apply(&mut call.words, variables, self.resumed_ranks);
         MPI_RANKS.into_iter().chain([SLURM_RANK]).for_each(|name| _ = variables.remove(&name.into()));
         environment::append(variables, "LD_PRELOAD", ":", self.trap.as_os_str());
         environment::append(variables, "OMPI_MCA_mca_base_envar_file_prefix", ",", self.tuning.as_os_str());
@@ -85,7 +88,7 @@ impl Commission {
             environment::append(variables, "SLURM_EXPORT_ENV", ",", "LD_PRELOAD".as_ref());
         }
         // What `srun` has written to files of its own must not be lost.
-        variables.extend(self.is_resumed.then(|| ("SLURM_OPEN_MODE".into(), "a".into())));
+        variables.extend(self.resumed_ranks.map(|_| ("SLURM_OPEN_MODE".into(), "a".into())));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::environment::{self, MPI_RANKS, SLURM_RANK, Sites};
 use super::hub::Hub;
+use super::placement::Placement;
 use super::protocol::{Facts, Failure, News, Place, Report, Resumption, Ticket, Up};
 use super::runner::{self, Commission};
 use super::stand_in::Hello;
@@ -15,10 +16,11 @@ use ckpt_core::capture::lock;
 use ckpt_core::types::BytePath;
 use ckpt_core::witness::{Legacy, Witness};
 use ckpt_mpi_coord::Link;
+use ckpt_policy::recovery::{self, Symptom};
 use ckpt_storage::private;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::Pid;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -30,6 +32,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
 
 /// The ticket of a step whose ranks were started around ckpt, and look for it by this name.
 pub const OUTSIDE: &str = "outside";
@@ -62,12 +65,44 @@ pub struct Board {
     pub changed: Vec<PathBuf>,
     /// Whether some rank holds a signal back until it is told what to do with it.
     pub is_signalled: bool,
+    /// The nodes that ranks have run on, and those that do not answer.
+    pub nodes: BTreeSet<String>,
+    pub silent: BTreeSet<String>,
+    pub casualty: Option<Casualty>,
+    pub placement: Placement,
     /// How the next new step is launched.
     pub launcher: Launcher,
 }
 
+/// The first rank to have died since a step last began.
+#[derive(Clone)]
+pub struct Casualty {
+    pub failure: recovery::Failure,
+    pub status: u8,
+    pub step: StepId,
+    /// Whether the other ranks cannot end well without it.
+    pub is_fatal: bool,
+    heard: Instant,
+}
+
+impl Casualty {
+    /// Ranks that lose a peer exit, and their launcher kills the rest. News of that may come first.
+    fn gives_way_to(&self, other: &Self) -> bool {
+        let weight = |casualty: &Self| match casualty.failure.symptom {
+            _ if !casualty.failure.findings.is_empty() => 2,
+            Symptom::Exit(_) | Symptom::Vanished => 0,
+            _ => 1,
+        };
+        self.heard.elapsed() < Duration::from_secs(1) && weight(other) > weight(self)
+            || other.is_fatal && !self.is_fatal
+    }
+}
+
 #[derive(Default)]
 pub struct Step {
+    /// How many of its ranks wait in `ckpt_checkpoint` for the others, and whether some need wait no longer.
+    callers: u32,
+    pub is_calling: bool,
     pub name: String,
     pub launcher: Launcher,
     /// Until the last of its ranks runs again.
@@ -107,10 +142,16 @@ impl Step {
         SavedStep { id, ranks: self.ranks.unwrap_or(0), ended: self.ended.clone(), launcher: self.launcher.clone() }
     }
 
+    /// Whether the last rank that a call for a checkpoint waits for has just come.
+    fn completes_call(&mut self) -> bool {
+        let is_complete = self.callers > 0 && Some(self.callers + self.ended.len() as u32) >= self.ranks;
+        is_complete && (self.callers = 0, !std::mem::replace(&mut self.is_calling, true)).1
+    }
+
     /// Gives the places of all ranks, when the last one is known.
     fn hear(&mut self, news: News, legacies: &mut Vec<Legacy>, changed: &mut Vec<PathBuf>) -> Option<&[Place]> {
         match news {
-            News::Joined { ranks, changed: paths, is_far } => {
+            News::Joined { ranks, changed: paths, is_far, .. } => {
                 (self.ranks, self.joined, self.is_far) = (Some(ranks), self.joined + 1, self.is_far || is_far);
                 self.is_complete.store(self.joined >= ranks, Relaxed);
                 changed.extend(paths.into_iter().map(|path| path.0));
@@ -125,7 +166,8 @@ impl Step {
                 }
             }
             News::Ended(rank, status, legacy) => (self.ended.push((rank, status)), legacies.push(legacy)).0,
-            News::Failed(_) | News::Unprotected(_) | News::Signalled => {}
+            News::Called(is_collective) => self.callers += if is_collective { 1 } else { self.ranks.unwrap_or(1) },
+            News::Failed(_) | News::Unprotected(_) | News::Signalled | News::Died(..) | News::Silent(..) => {}
         }
         None
     }
@@ -141,7 +183,8 @@ impl Steps {
         let board = Arc::new((Mutex::new(board), Condvar::new()));
         let (shared, files) = (board.clone(), dir.steps());
         let hub = Hub::new(environment::greeting(0, (0, 1)), move |message| {
-            let Board { steps, report, failure, legacies, changed, is_signalled, .. } = &mut *lock(&shared.0);
+            let Board { steps, report, failure, legacies, changed, is_signalled, nodes, silent, casualty, .. } =
+                &mut *lock(&shared.0);
             match message {
                 Up::Report(wave, whole) => *report = Some((wave, whole)),
                 Up::News(_, News::Failed(cause)) => _ = (failure.get_or_insert(cause), events.send(Event::Failed)),
@@ -149,11 +192,26 @@ impl Steps {
                 Up::News(_, News::Signalled) => {
                     _ = (!std::mem::replace(is_signalled, true)).then(|| events.send(Event::RankSignalled))
                 }
+                Up::News(_, News::Silent(node, is_silent)) => {
+                    _ = if is_silent { silent.insert(node) } else { silent.remove(&node) };
+                    _ = events.send(Event::Casualty);
+                }
+                Up::News(step, News::Died(failure, status, is_fatal)) => {
+                    let dead = Casualty { failure, status, step, is_fatal, heard: Instant::now() };
+                    if casualty.as_ref().is_none_or(|first| first.gives_way_to(&dead)) {
+                        (*casualty, _) = (Some(dead), events.send(Event::Casualty));
+                    }
+                }
+                Up::Beat(..) | Up::Farewell => {}
                 Up::News(id, news) => {
+                    if let News::Joined { node, .. } = &news {
+                        nodes.insert(node.clone());
+                    }
                     let places = steps
                         .get_mut(&id)
                         .and_then(|step| serde_json::to_vec(step.hear(news, legacies, changed)?).ok());
                     _ = places.map(|places| private::write(&files.join(format!("{id:x}.{PLACES}")), &places));
+                    _ = steps.get_mut(&id).is_some_and(Step::completes_call).then(|| events.send(Event::Called(id)));
                 }
             }
             shared.1.notify_all();
@@ -163,6 +221,21 @@ impl Steps {
 
     pub fn board(&self) -> std::sync::MutexGuard<'_, Board> {
         lock(&self.board.0)
+    }
+
+    /// Fails if a node does not answer. If a dead rank is to be `retried`, that need not be waited for either.
+    pub fn check_sound(&self, retried: bool) -> Result<()> {
+        let board = self.board();
+        let dead = board
+            .casualty
+            .as_ref()
+            .filter(|casualty| retried && casualty.is_fatal && board.steps.contains_key(&casualty.step));
+        let trouble = board
+            .silent
+            .first()
+            .map(|node| format!("{node} does not answer"))
+            .or(dead.map(|casualty| casualty.failure.to_string()));
+        trouble.map_or(Ok(()), |trouble| Err(anyhow::anyhow!(trouble)))
     }
 
     /// Takes in what the ranks that have ended have done with files.
@@ -177,7 +250,8 @@ impl Steps {
         let Ok((known, name)) = link.inbox.receive::<Hello>() else { return Ok(()) };
         let id = known.unwrap_or_else(|| u64::from(rand::random::<u32>()) << 16 | u64::from(rand::random::<u16>()));
         self.hub.unless_held(|| {
-            let Board { steps, launcher, .. } = &mut *self.board();
+            let Board { steps, launcher, casualty, .. } = &mut *self.board();
+            casualty.take_if(|casualty| !steps.contains_key(&casualty.step));
             let step =
                 steps.entry(id).or_insert_with(|| Step { launcher: std::mem::take(launcher), ..Step::default() });
             step.name =
@@ -221,7 +295,7 @@ impl Steps {
     fn launch(&self, id: StepId, link: &mut Link, stand_in: Pid, files: &mut Vec<PathBuf>) -> Result<ExitStatus> {
         link.outbox.send(&id)?;
         let (secret, board) = (rand::random(), self.board());
-        let (step, segment) = (&board.steps[&id], board.segment);
+        let (step, segment, placement) = (&board.steps[&id], board.segment, board.placement.clone());
         let (launcher, resume, is_srun, is_complete) =
             (step.launcher.clone(), step.resume.clone(), step.name == "srun", step.is_complete.clone());
         drop(board);
@@ -230,8 +304,12 @@ impl Steps {
         let [trap, tuning] = ["so", "conf"].map(|extension| place.join(&name).with_extension(extension));
         files.extend([path.clone(), trap.clone(), tuning.clone(), self.dir.steps().join(&name).with_extension(PLACES)]);
 
-        let (is_resumed, node, addresses, port) =
-            (resume.is_some(), crate::job::owner::host(), super::network::addresses(), doors.port());
+        let (resumed_ranks, node, addresses, port) = (
+            resume.as_ref().map(|resume| resume.ranks),
+            crate::job::owner::host(),
+            super::network::addresses(),
+            doors.port(),
+        );
         let ticket = Ticket {
             step: id,
             secret,
@@ -274,7 +352,7 @@ impl Steps {
             .and_modify(|step| step.processes = Some([stand_in, Pid::from_raw(runner.id() as i32)]));
         let ([ticket, trap, tuning], sites) = ([&path, &trap, &tuning].map(BytePath::from), self.sites.clone());
         let mut runners = Link::new(ours.into());
-        _ = runners.outbox.send(&Commission { launcher, ticket, trap, tuning, sites, is_resumed });
+        _ = runners.outbox.send(&Commission { launcher, ticket, trap, tuning, sites, resumed_ranks, placement });
         let status = runners.inbox.receive().unwrap_or(libc::SIGKILL);
         _ = runner.wait();
         Ok(ExitStatus::from_raw(status))

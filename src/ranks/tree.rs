@@ -69,7 +69,7 @@ impl Doors {
     }
 }
 
-fn receive_leader(mut link: Link, address: SocketAddr, hub: &Hub, leaders: &Mutex<Vec<SocketAddr>>) {
+fn receive_leader(mut link: Link, address: SocketAddr, hub: &Arc<Hub>, leaders: &Mutex<Vec<SocketAddr>>) {
     match link.inbox.receive::<Hello>() {
         Ok(None) => hub.serve_ranks(link, Child::Leader),
         Ok(Some(port)) => {

@@ -12,7 +12,7 @@ use crate::job::owner::Lease;
 use crate::job::{Ending, Identity, JobDir, Launcher, Ledger, Record};
 use crate::output::{self, detail, event};
 use crate::ranks::outside;
-use crate::supervisor::{self, Cast, FallBack, Sockets, Supervised};
+use crate::supervisor::{self, Again, Cast, Sockets, Supervised};
 use anyhow::{Context, Result, bail, ensure};
 use ckpt_core::agent::Preload;
 use ckpt_core::contents::{Loader, Meter};
@@ -22,7 +22,7 @@ use ckpt_core::journal::Recorder;
 use ckpt_core::types::PathMap;
 use ckpt_core::witness::Witness;
 use ckpt_restart::{Birthright, Command};
-use place::Place;
+pub use place::{EXPERIMENT, Place};
 use resume::Resume;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
@@ -43,6 +43,8 @@ struct Attempt<'a> {
     sockets: Sockets,
     birthright: Birthright,
     began: Instant,
+    /// When the command was given, which is earlier for a retry.
+    commanded: Instant,
     /// If a launcher has started this process as rank 0 of several: its descriptors.
     outside: Option<Vec<OwnedFd>>,
     place: &'a Place,
@@ -58,14 +60,21 @@ impl<'a> Attempt<'a> {
         _ = std::fs::remove_dir_all(dir.steps());
         let outside = outside::rank().map(|_| outside::take_channels()).transpose()?;
         let turn = place.in_script().map_or_else(Turn::default, |allocation| Turn::of(&dir, allocation));
-        Ok(Self { lease, dir, sockets, birthright, began, outside, place, turn })
+        Ok(Self { lease, dir, sockets, birthright, began, commanded: began, outside, place, turn })
     }
 
     /// Whether this line had the run when its scheduler's job last ran.
     fn is_requeued(&self, record: &Record) -> bool {
         let is_requeued = record.is_requeued_into(self.place.allocation()) && !self.turn.is_later();
         _ = is_requeued.then(|| self.place.commit());
-        is_requeued || self.place.falls_back_in.is_some()
+        is_requeued || self.place.continues_in.is_some()
+    }
+
+    /// Gives what the last attempt has to say, if it has started this one.
+    fn follow_directive(&mut self, record: &Record) -> Option<String> {
+        let directive = record.course.directive.as_ref().filter(|_| self.place.continues_in.is_some())?;
+        self.commanded = self.began.checked_sub(directive.elapsed).unwrap_or(self.began);
+        Some(directive.note.clone())
     }
 
     /// The job is about to run.
@@ -92,9 +101,12 @@ impl<'a> Attempt<'a> {
         preload.follow(&record.map(0)).map(|()| preload)
     }
 
-    fn launch(mut self, run: &Run, identity: Identity) -> Result<u8> {
-        let (mut record, key) =
-            (Record::new(identity), run.options.access.key_file.as_deref().map(ckpt_storage::Key::read).transpose()?);
+    /// A retry `continues` the record of the attempt that has failed.
+    fn launch(mut self, run: &Run, identity: Identity, continues: Option<Record>) -> Result<u8> {
+        let (mut record, key) = (
+            continues.unwrap_or_else(|| Record::new(identity)),
+            run.options.access.key_file.as_deref().map(ckpt_storage::Key::read).transpose()?,
+        );
         // A misspelt command must not cost the earlier run its checkpoints.
         let exists = record.identity.program().is_some();
         if exists {
@@ -105,7 +117,16 @@ impl<'a> Attempt<'a> {
             event(format_args!("starting over; gave up the {earlier} checkpoints of the earlier run"));
         }
         self.dir.set_key(key);
-        record.begin_attempt(&run.options, &self.dir, self.place.standing())?;
+        self.follow_directive(&record).into_iter().for_each(output::alert);
+        record.begin_attempt(&run.options, &self.dir, self.place)?;
+        ensure!(
+            !record.course.owes_trial || self.outside.is_none(),
+            "a trial needs the launcher inside: ckpt-run --trial -- mpirun ..."
+        );
+        record.open_chapter(None);
+        // A job that fails before its first checkpoint can be run again only if what it has done is known.
+        let journals = record.course.retries > 0;
+        record.segment += u64::from(journals);
         self.dir.follow(&record);
         if exists {
             self.dir.write_record(&record)?;
@@ -114,7 +135,11 @@ impl<'a> Attempt<'a> {
         let mut witness = self.witness(&record);
         record.identity.named_files().iter().for_each(|file| witness.reading(file, false));
         self.lease.touching_files()?;
+        let mut preload = self.preload(&record)?;
+        preload.settings.journals = journals.into();
+        _ = journals.then(|| witness.begin(record.segment));
         let (mut cast, stand_in) = (Cast::default(), OsStr::from_bytes(ckpt_abi::mpi::STAND_IN.to_bytes()));
+        cast.board.segment = journals.then_some(record.segment);
         let words: Vec<OsString> =
             [stand_in.into(), run.command[0].clone()].into_iter().chain(run.command.clone()).collect();
         let command = match self.outside {
@@ -129,7 +154,7 @@ impl<'a> Attempt<'a> {
             run.cpu,
             &self.birthright,
             self.place.outlets.inherited()?,
-            self.preload(&record)?,
+            preload,
             &self.sockets.notices,
         )?;
         detail(format_args!("started pid {}; its checkpoints go to {}", job.top, self.dir.name.display()));
@@ -138,20 +163,30 @@ impl<'a> Attempt<'a> {
 
     fn supervise(self, past: (Record, Ledger), supervised: Supervised, cast: Cast) -> Result<u8> {
         let (is_outside, channels) = (self.outside.is_some(), self.outside.unwrap_or_default());
-        let (path, job, clock) =
-            (self.dir.path.clone(), (supervised, Cast { channels, ..cast }), (self.place.line.clone(), self.began));
+        let (path, job, clock) = (
+            self.dir.path.clone(),
+            (
+                supervised,
+                Cast {
+                    channels,
+                    is_outside,
+                    is_experiment: self.place.is_experiment,
+                    is_retry: self.place.continues_in.is_some(),
+                    ..cast
+                },
+            ),
+            (self.place.line.clone(), self.commanded),
+        );
         self.place.commit();
         match supervisor::supervise(self.dir, self.lease, self.sockets, past, job, clock) {
-            Err(error) if error.is::<FallBack>() && is_outside => Err(error.context("start the ranks again")),
             // A restart needs a process with one thread.
-            Err(error) if error.is::<FallBack>() => {
-                output::alert(format_args!("{error:#}"));
+            Err(error) if error.is::<Again>() => {
                 self.birthright.hand_over()?;
                 let mut arguments = std::env::args_os();
                 Err(std::process::Command::new("/proc/self/exe")
                     .arg0(arguments.next().unwrap_or_default())
                     .args(arguments)
-                    .env(place::FALLS_BACK_IN, path)
+                    .env(place::CONTINUES_IN, path)
                     .exec()
                     .into())
             }
@@ -221,10 +256,8 @@ pub fn run(run: Run, line: Option<Arc<Line>>) -> Result<u8> {
             .in_script()
             .filter(|_| run.dir.is_none())
             .map(|allocation| lines::numbered(&first, (allocation, &place.mark), wish == Earlier::Resume, trust));
-        let name = numbered
-            .transpose()?
-            .or(place.falls_back_in.clone().filter(|_| run.dir.is_none()))
-            .unwrap_or(first.clone());
+        let name =
+            numbered.transpose()?.or(place.continues_in.clone().filter(|_| run.dir.is_none())).unwrap_or(first.clone());
         Attempt::begin(JobDir::create(&name, trust)?, &run.options, &place)?.run(&run, identity, wish)
     })
 }
@@ -261,7 +294,7 @@ impl Attempt<'_> {
         let wish = match requeued {
             Some(earlier)
                 if is_forgetful
-                    && self.place.falls_back_in.is_none()
+                    && self.place.continues_in.is_none()
                     && (earlier.is_veiled() || identity.difference(&earlier.identity).is_none()) =>
             {
                 Earlier::GiveUp
@@ -286,7 +319,13 @@ impl Attempt<'_> {
             }
         };
         let Some(earlier) = earlier.filter(is_wanted) else {
-            return self.launch(run, identity);
+            let continues = self
+                .place
+                .continues_in
+                .is_some()
+                .then(|| self.dir.unlock(key).and_then(|()| self.dir.record()))
+                .transpose()?;
+            return self.launch(run, identity, continues.flatten());
         };
         ensure!(
             wish == Earlier::Resume,
@@ -304,7 +343,7 @@ impl Attempt<'_> {
         // The line may name other hosts than before.
         let launcher =
             identity.starts_with_launcher().then(|| Launcher::Line(run.command.iter().map(Into::into).collect()));
-        Resume { from: None, moved: PathMap::default(), refuses_changes: true, launcher }.go(
+        Resume { from: None, moved: PathMap::default(), refuses_changes: true, launcher, debugs: false }.go(
             self,
             earlier,
             &run.options,
@@ -334,6 +373,10 @@ impl Attempt<'_> {
             (!restart.launcher.is_empty()).then(|| Launcher::Given(restart.launcher.iter().map(Into::into).collect()));
         // These have had their effect, and the job has got further since.
         let (from, moved) = if is_requeued { Default::default() } else { (restart.from, PathMap(restart.map)) };
-        Resume { from, moved, refuses_changes: false, launcher }.go(self, record, &restart.options)
+        Resume { from, moved, refuses_changes: false, launcher, debugs: restart.debug }.go(
+            self,
+            record,
+            &restart.options,
+        )
     }
 }

@@ -10,13 +10,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Names the job's directory, when ckpt starts itself again to try an older checkpoint.
-pub const FALLS_BACK_IN: &str = "CKPT_FALLS_BACK_IN";
+/// Names the job's directory, when ckpt starts itself again for a retry or an older checkpoint.
+pub const CONTINUES_IN: &str = "CKPT_CONTINUES_IN";
+
+/// Is set for a restart that is only to show whether a failure comes back.
+pub const EXPERIMENT: &str = "CKPT_EXPERIMENT";
 
 pub struct Place {
+    pub is_experiment: bool,
     pub line: Option<Arc<Line>>,
     pub signpost: Option<Signpost>,
-    pub falls_back_in: Option<PathBuf>,
+    pub continues_in: Option<PathBuf>,
     pub outlets: Outlets,
     pub mark: Mark,
 }
@@ -24,8 +28,9 @@ pub struct Place {
 impl Place {
     /// `first` is the directory that the command names, or that its identity leads to. The caller has one thread.
     pub fn new(line: Option<Arc<Line>>, first: &Path) -> Self {
-        let falls_back_in = std::env::var_os(FALLS_BACK_IN).map(PathBuf::from);
-        environment::set(FALLS_BACK_IN, None);
+        let continues_in = std::env::var_os(CONTINUES_IN).map(PathBuf::from);
+        let is_experiment = std::env::var_os(EXPERIMENT).is_some();
+        [CONTINUES_IN, EXPERIMENT].into_iter().for_each(|name| environment::set(name, None));
         let outlets = if outside::rank().is_some_and(|rank| rank > 0) {
             Outlets::default()
         } else {
@@ -44,7 +49,8 @@ impl Place {
         Self {
             signpost: outside::signpost(first, line.as_deref()),
             line,
-            falls_back_in,
+            continues_in,
+            is_experiment,
             outlets,
             mark: mark.unwrap_or_default(),
         }
@@ -57,11 +63,7 @@ impl Place {
     /// The same, if this is a line that has yet to find its place among those of a batch script.
     pub fn in_script(&self) -> Option<&Allocation> {
         let can_tell_ranks = outside::rank().is_none() || self.signpost.is_some();
-        self.allocation().filter(|allocation| allocation.is_batch && can_tell_ranks && self.falls_back_in.is_none())
-    }
-
-    pub fn standing(&self) -> (Option<&Allocation>, &Mark) {
-        (self.allocation(), &self.mark)
+        self.allocation().filter(|allocation| allocation.is_batch && can_tell_ranks && self.continues_in.is_none())
     }
 
     /// From now on a failure leaves work half done.

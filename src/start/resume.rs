@@ -26,6 +26,7 @@ pub struct Resume {
     pub refuses_changes: bool,
     /// For the ranks, if not the one that they last had.
     pub launcher: Option<Launcher>,
+    pub debugs: bool,
 }
 
 struct Watcher<'a> {
@@ -77,7 +78,21 @@ impl Resume {
         // Once this attempt is recorded, a checkpoint that `DIR` has not heard of counts as left behind.
         attempt.dir.publish(&ledger)?;
         attempt.announce()?;
-        record.begin_attempt(options, &attempt.dir, attempt.place.standing())?;
+        let said = attempt.follow_directive(&record);
+        let newest = said.as_ref().and_then(|_| record.course.directive.as_ref()?.from);
+        record.catch_up(&attempt.dir, &ledger, attempt.lease.died(), false);
+        let failed_on =
+            record.chronicle.last_failed().and_then(|failed| failed.failure()).map(|failure| failure.node.clone());
+        record.begin_attempt(options, &attempt.dir, attempt.place)?;
+        ensure!(
+            !record.course.owes_trial || attempt.outside.is_none(),
+            "a trial needs the launcher inside: ckpt restart --trial -- mpirun ..."
+        );
+        // The experiment tells most on other hardware.
+        if let Some((line, node)) = attempt.place.line.as_ref().zip(failed_on).filter(|_| attempt.place.is_experiment) {
+            record.course.placement =
+                line.scheduler.node_names(&line.allocation).into_iter().filter(|other| *other != node).collect();
+        }
         self.launcher = attempt.outside.as_ref().map(|_| Launcher::Outside).or(self.launcher);
         let home = record.identity.directory.clone();
         record.relocate(&mut self.moved);
@@ -92,7 +107,10 @@ impl Resume {
             ledger.get(*id).is_ok_and(|entry| fault(entry.summary.segment))
         };
         let is_wanted = |id: &CheckpointId| {
-            self.from.map_or_else(|| !has(id, &|segment| record.is_left_behind(segment)), |from| from == *id)
+            self.from.map_or_else(
+                || !has(id, &|segment| record.is_left_behind(segment)) && newest.is_none_or(|newest| *id <= newest),
+                |from| from == *id,
+            )
         };
         let (doubtful, mut candidates): (Vec<_>, Vec<_>) = ledger
             .entries
@@ -108,7 +126,7 @@ impl Resume {
         }
         // Messages wait until the job's files are back, since standard error may be one of them.
         let (mut notes, mut outcome) =
-            (Vec::new(), Err(anyhow!("{name} holds no intact checkpoint that the job can continue from")));
+            (Vec::from_iter(said), Err(anyhow!("{name} holds no intact checkpoint that the job can continue from")));
         for id in candidates {
             let mut has_committed = false;
             match self.attempt_from(id, &ledger, &attempt, record.clone(), &mut notes, &mut has_committed) {
@@ -145,7 +163,10 @@ impl Resume {
     ) -> Result<(Record, Supervised, Cast)> {
         let (dir, checkpoint) = (&attempt.dir, ledger.get(id)?);
         let reader = open_top(dir, checkpoint)?;
-        let image = Image::decode(reader.body())?;
+        let mut image = Image::decode(reader.body())?;
+        let failed_rank = record.chronicle.last_failed().and_then(|failed| failed.failure()?.rank);
+        let debugs_rank = (self.debugs && !checkpoint.summary.steps.is_empty()).then_some(failed_rank.unwrap_or(0));
+        _ = (self.debugs && debugs_rank.is_none()).then(|| image.stop_leaves());
         ensure!(
             !record.is_undone(image.segment),
             "a restart from an older checkpoint has undone changes to files that this one builds on"
@@ -161,6 +182,7 @@ impl Resume {
                     ended: step.ended.clone(),
                     moves: map.pairs(),
                     died: attempt.lease.died(),
+                    debugs_rank,
                 }
             })?;
         let (refuses_changes, falls_back) = (self.refuses_changes, self.from.is_none());
@@ -181,6 +203,7 @@ impl Resume {
         .unwrap_or(0)
             + 1;
         record.add_restart([image.segment, segment], history.first_change(), &self.moved, oldest);
+        record.open_chapter(Some(id));
 
         let mut witness = attempt.witness(&record);
         let source = Source { image: &image, reader: &reader, history, map, died: attempt.lease.died() };
@@ -201,11 +224,19 @@ impl Resume {
         let (job, keeper) = ckpt_restart::restart(source, setting, &mut watcher)?;
         drop(watcher);
         witness.begin(segment);
+        _ = record.chronicle.attempts.last_mut().map(|attempt| attempt.began = std::time::SystemTime::now());
+        _ = (self.debugs && debugs_rank.is_none()).then(|| crate::supervisor::invite_debugger(&job));
         board.segment = Some(segment);
         Ok((
             record,
             Supervised { job, keeper, witness },
-            Cast { board, from: Some(id), restart: has_ranks.then_some(restart), ..Cast::default() },
+            Cast {
+                board,
+                from: Some(id),
+                restart: has_ranks.then_some(restart),
+                debugs: self.debugs,
+                ..Cast::default()
+            },
         ))
     }
 }

@@ -4,7 +4,6 @@ use super::{Event, Reason, Supervisor, Watch};
 use crate::batch::{Departure, Line};
 use crate::job::Checkpoint;
 use crate::output::{alert, detail, event};
-use crate::ranks::conductor::Conductor;
 use crate::ranks::hub::spawn;
 use ckpt_core::capture::lock;
 use ckpt_policy::scheduler::{Fate, Outlook, PATIENCE};
@@ -31,7 +30,7 @@ const STALLS: u32 = 2;
 
 pub struct Deadline {
     /// When this process began, and when the job began to run under it.
-    began: Instant,
+    pub began: Instant,
     resumed: Instant,
     /// The scheduler's.
     limit: Option<Instant>,
@@ -72,6 +71,10 @@ impl Deadline {
     /// The scheduler's commands are this process's descendants too, and must not be ended with the job.
     pub fn await_requeue(&mut self) {
         *lock(&self.may_requeue) = false;
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.limit.is_some_and(|limit| limit <= Instant::now())
     }
 
     pub fn hear(&mut self, outlook: Outlook, line: &Line) {
@@ -165,8 +168,8 @@ impl Supervisor {
     }
 
     fn margin(&self, deadline: Instant) -> Margin {
-        let conductor = Conductor::new(&self.steps, self.record.began, &|| Ok(()), &|_| ());
-        let (memory, nodes) = (self.watch.job.weigh() + conductor.weigh(), self.vault.books.depots.all().len() as u64);
+        let (memory, nodes) =
+            (self.watch.job.weigh() + self.conductor().weigh(), self.vault.books.depots.all().len() as u64);
         let levels = &self.dir.levels;
         let drain_rate = levels.has_local().then(|| levels.drain_rate.map_or(u64::MAX, u64::from));
         let cost = self.record.course.cost;
@@ -174,10 +177,21 @@ impl Supervisor {
             .margin(Load { memory, nodes, drain_rate }, deadline.saturating_duration_since(self.deadline.began))
     }
 
+    /// How long an experiment has yet to run, to be well past the last failure.
+    fn experiment_left(&self) -> Option<Duration> {
+        let chronicle = Some(&self.record.chronicle).filter(|_| self.is_experiment && !self.deadline.is_evicted)?;
+        let (horizon, own) = (chronicle.last_failed()?.horizon() + LOOKS[0], chronicle.attempts.last()?);
+        Some(horizon.saturating_sub(own.position + own.began.elapsed().unwrap_or_default()))
+    }
+
     /// Says whether it is time for a checkpoint.
     pub(super) fn look(&mut self) -> Option<Reason> {
         let own = self.record.course.stop_after.map(|time| self.deadline.began + time);
         self.deadline.next = None;
+        if let Some(left) = self.experiment_left() {
+            self.deadline.next = Some(Instant::now() + left.max(LOOKS[0]));
+            return left.is_zero().then_some(Reason::Asked { stop: true });
+        }
         if self.deadline.is_evicted {
             return Some(Reason::Deadline);
         }
@@ -219,7 +233,7 @@ impl Supervisor {
             .is_some_and(|(fate, outlook)| fate != Fate::Running || outlook.is_none() && by_default)
     }
 
-    fn objection(&self) -> Option<Departure> {
+    pub(super) fn objection(&self) -> Option<Departure> {
         let (course, stopped) = (&self.record.course, |why: String| {
             Some(Departure::End(why + "; `--resume` continues it", crate::STOPPED))
         });

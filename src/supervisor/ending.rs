@@ -2,10 +2,12 @@
 
 use super::{Reason, Supervisor};
 use crate::control::Asker;
+use crate::job::owner::node;
 use crate::job::{Checkpoint, Ending};
 use crate::output::{alert, detail, event};
 use anyhow::Result;
 use ckpt_core::capture::lock;
+use ckpt_policy::recovery::{Failure, Outcome, Symptom};
 use ckpt_policy::scheduler::Fate;
 use ckpt_restart::end_descendants;
 use std::os::unix::process::ExitStatusExt;
@@ -36,7 +38,8 @@ impl Supervisor {
         event(format_args!("{}; stopped{why}", saved.report(true)));
         let departure =
             (!matches!(reason, Reason::Asked { .. })).then(|| self.departure(reason == Reason::Deadline).1).flatten();
-        self.tidy();
+        self.tidy(true);
+        self.note(Outcome::Stopped);
         self.record_ending(Ending::Stopped);
         self.lease.release();
         _ = asker.map(|asker| super::answer(asker, Ok(saved), true));
@@ -48,9 +51,29 @@ impl Supervisor {
         end_descendants();
         event(format_args!("{error:#}"));
         let departure = self.departure(false).1;
+        self.note(Outcome::Interrupted);
         self.record_ending(Ending::Stopped);
         self.lease.release();
         Ok(self.leave(departure, Ending::Stopped.exit_status()))
+    }
+
+    /// The job has been stopped at its first checkpoint, to be restarted at once.
+    pub(super) fn tried(mut self, saved: &Checkpoint, asker: Option<Asker>) -> Result<u8> {
+        end_descendants();
+        self.note(Outcome::Stopped);
+        (self.record.course.owes_trial, self.record.ending) = (false, Some(Ending::Stopped));
+        _ = asker.map(|asker| super::answer(asker, Ok(saved), false));
+        self.again(Some(saved.id()), format!("{}; restarting from it as a trial", saved.report(false)))
+            .map(|never| match never {})
+    }
+
+    /// The job has failed, and would not end by itself.
+    pub(super) fn aborted(mut self, failure: Failure, status: u8) -> Result<u8> {
+        self.deadline.await_requeue();
+        let failure = self.with_findings(failure);
+        self.end_everything();
+        let ending = if status > 128 { Ending::Killed(status - 128) } else { Ending::Exited(status) };
+        self.conclude(ending, Some(failure))
     }
 
     pub(super) fn ended(mut self, status: Option<ExitStatus>) -> Result<u8> {
@@ -60,19 +83,45 @@ impl Supervisor {
             None => Ending::Killed(libc::SIGKILL as u8),
         };
         self.deadline.await_requeue();
+        let has_failed =
+            ending != Ending::Exited(0) && !self.is_interrupted(ending.exit_status().checked_sub(128).map(i32::from));
+        let failure = has_failed.then(|| self.with_findings(self.find_failure(status)));
+        // What is left of a job that can be continued would run beside its restart.
+        if status.is_none() || has_failed && self.may_retry() {
+            self.end_everything();
+        }
+        self.conclude(ending, failure)
+    }
+
+    fn conclude(mut self, ending: Ending, failure: Option<Failure>) -> Result<u8> {
         // A program that is told to end may well do so with status 0, and its work half done.
         let is_doubtful = ending != Ending::Exited(0) || self.deadline.is_signalled || self.watch.is_terminating();
-        let (fate, departure) = if is_doubtful { self.departure(false) } else { (Fate::Running, None) };
-        let (status_shown, is_cut_short) = (ending.exit_status(), fate != Fate::Running);
+        let (fate, mut departure) = if is_doubtful { self.departure(false) } else { (Fate::Running, None) };
+        let (status_shown, mut is_cut_short) = (ending.exit_status(), fate != Fate::Running);
+        let silence = self.steps.check_sound(false).is_err().then(|| self.find_failure(None));
+        let is_out_of_time = fate == Fate::Evicted && self.deadline.has_passed();
+        let failure = silence
+            .or(is_out_of_time.then(|| Failure::new(Symptom::TimeLimit, node())))
+            .or(failure.filter(|_| !is_cut_short));
+        let is_finished = ending == Ending::Exited(0) && !is_cut_short;
+        self.note(if is_finished {
+            Outcome::Finished
+        } else {
+            failure.clone().map_or(Outcome::Interrupted, Outcome::Failed)
+        });
+        if !is_finished && !self.vault.books.ledger().entries.is_empty() {
+            end_descendants();
+        }
+        if let Some(failure) = failure.filter(|_| !is_finished && !is_cut_short) {
+            self.record.ending = Some(ending);
+            departure = self.recover(&failure)?;
+            is_cut_short = departure.is_some();
+        }
         let ending = if is_cut_short && matches!(ending, Ending::Exited(_)) {
             Ending::Killed(libc::SIGTERM as u8)
         } else {
             ending
         };
-        // What is left of a job that can be continued would run beside its restart.
-        if status.is_none() || ending != Ending::Exited(0) && !self.vault.books.ledger().entries.is_empty() {
-            end_descendants();
-        }
         self.watch.keeper.order(ckpt_restart::Order::Leave);
         detail(format_args!("the job ended with status {status_shown}"));
         // A script that is run again may pass over a line that has failed, and needs its output then too.

@@ -2,42 +2,52 @@
 //!
 //! The main thread does one thing at a time. Other threads only listen, and tell it what they hear.
 
+mod calls;
 mod deadline;
 mod ending;
+mod failure;
+mod health;
 mod new_code;
 mod notices;
+mod pulse;
 mod ranks;
 mod save;
+mod schedule;
 mod signals;
 mod watch;
 
+pub use calls::Held;
+pub use pulse::Pulse;
 pub use ranks::{Cast, Restarting, resumed_steps};
 pub use save::warnings;
 pub use signals::hold_signals;
-pub use watch::{Event, Supervised, Watch};
+pub use watch::{Event, Supervised, Watch, invite_debugger};
 
 use crate::batch::Line;
 use crate::commands::{flushed, pruned, spared};
 use crate::control::{Asker, Report, Request};
 use crate::job::owner::{HEARTBEAT, Lease};
-use crate::job::{Checkpoint, JobDir, Ledger, Record};
+use crate::job::{Checkpoint, JobDir, Ledger, Record, StepId};
 use crate::levels::vault::Vault;
 use crate::output::{alert, event};
 use crate::ranks::conductor::Conductor;
 use crate::ranks::hub::spawn;
+use crate::ranks::placement::Placement;
 use crate::ranks::protocol::Order;
 use crate::ranks::steps::Steps;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ckpt_core::capture::{Checkpointer, Then};
 use ckpt_core::sys::Listener;
+use ckpt_policy::recovery::{Failure, Outcome, Symptom};
 use ckpt_restart::end_descendants;
-use ckpt_storage::CheckpointId;
 use deadline::Deadline;
+use failure::Vigil;
+use schedule::Schedule;
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 /// They exist before the job does, so that whatever comes early waits its turn.
 pub struct Sockets {
@@ -51,10 +61,10 @@ impl Sockets {
     }
 }
 
-/// A rank has found its part of the checkpoint damaged. That is recorded, and another attempt takes an older one.
+/// The job is gone, and its record says how a new process is to continue it.
 #[derive(Debug, thiserror::Error)]
-#[error("checkpoint {0} is damaged, so an older one is tried")]
-pub struct FallBack(CheckpointId);
+#[error("the job is to be restarted")]
+pub struct Again;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Reason {
@@ -62,6 +72,7 @@ enum Reason {
     Asked { stop: bool },
     Terminated,
     Deadline,
+    Called(StepId),
 }
 
 struct Supervisor {
@@ -78,6 +89,10 @@ struct Supervisor {
     warned: Mutex<HashSet<String>>,
     line: Option<Arc<Line>>,
     deadline: Deadline,
+    vigil: Vigil,
+    is_outside: bool,
+    is_experiment: bool,
+    debugs: bool,
 }
 
 /// Returns the exit status when the job has ended or been stopped.
@@ -86,7 +101,7 @@ pub fn supervise(
     lease: Lease,
     sockets: Sockets,
     (record, ledger): (Record, Ledger),
-    (supervised, cast): (Supervised, Cast),
+    (supervised, mut cast): (Supervised, Cast),
     (line, began): (Option<Arc<Line>>, Instant),
 ) -> Result<u8> {
     let ((sender, events), lease) = (channel(), Arc::new(lease));
@@ -95,6 +110,7 @@ pub fn supervise(
     // The drain's thread must not take the job's signals.
     signals::hold_all()?;
     let vault = Vault::open(&dir, lease.clone(), &record, ledger, cast.from).inspect_err(|_| end_descendants())?;
+    cast.board.placement = Placement { nodes: record.course.placement.clone(), is_retry: cast.is_retry };
     let steps = Arc::new(Steps::new(
         (dir.clone(), vault.books.depots.clone()),
         (facts, record.sites.clone(), supervised.job.preload.settings),
@@ -107,7 +123,12 @@ pub fn supervise(
             spawn("requests", move || take_requests(&sockets.control, &listening))?;
             spawn("heartbeat", move || beat(&beating.0, &beating.1, &beating.2))?;
             let (checkpointer, segment, warned) = (Mutex::default(), record.segment, Mutex::default());
+            let vigil = Vigil::new(cast.from, record.course.retries);
             let mut supervisor = Supervisor {
+                vigil,
+                is_outside: cast.is_outside,
+                is_experiment: cast.is_experiment,
+                debugs: cast.debugs,
                 dir,
                 lease: lease.clone(),
                 watch,
@@ -122,6 +143,13 @@ pub fn supervise(
             };
             match cast.restart.map_or(Ok(()), |restart| supervisor.resume_ranks(restart)) {
                 Err(error) if supervisor.watch.is_terminating() => return supervisor.cut_short(&error),
+                Err(error)
+                    if !error.is::<Again>()
+                        && supervisor.may_retry()
+                        && (cast.is_retry || supervisor.steps.board().casualty.is_some()) =>
+                {
+                    return supervisor.not_restarted(&error);
+                }
                 resumed => resumed?,
             }
             _ = cast.from.map(|id| supervisor.vault.heal(id));
@@ -169,10 +197,10 @@ impl Watch {
 
 impl Supervisor {
     fn resume_ranks(&mut self, restart: Restarting) -> Result<()> {
-        let (watch, id) = (&self.watch, restart.id);
+        let (watch, steps, id, retries) = (self.watch.clone(), self.steps.clone(), restart.id, self.may_retry());
         let check = || {
             ensure!(watch.terminating.load(Relaxed) != libc::SIGTERM, "it has been asked to stop");
-            watch.check_running()
+            watch.check_running().and_then(|()| steps.check_sound(retries))
         };
         let checkpoint = self.vault.books.ledger().get(id)?.clone();
         let explain = |error: anyhow::Error| match ckpt_restart::is_damage(&error) && !checkpoint.is_shared {
@@ -182,7 +210,15 @@ impl Supervisor {
         match restart.finish(&Conductor::new(&self.steps, self.record.began, &check, &|_| ())).map_err(explain) {
             Err(error) if restart.falls_back && ckpt_restart::is_damage(&error) => {
                 self.record.damaged.push(checkpoint.summary.segment);
-                self.dir.write_record(&self.record).and(Err(error.context(FallBack(id))))
+                let note = format!("checkpoint {id} is damaged, so an older one is tried: {error:#}");
+                self.note(Outcome::Interrupted);
+                if self.is_outside {
+                    return self
+                        .dir
+                        .write_record(&self.record)
+                        .and(Err(anyhow!(note).context("start the ranks again")));
+                }
+                self.again(Some(id), note).map(drop)
             }
             outcome => outcome.with_context(|| format!("cannot restart from checkpoint {id}")),
         }
@@ -190,40 +226,74 @@ impl Supervisor {
 
     fn run(mut self, events: &Receiver<Event>) -> Result<u8> {
         self.start_clock()?;
-        let mut cost = None;
-        let mut due = self.record.interval.next(cost).map(|interval| Instant::now() + interval);
+        _ = self.record.chronicle.attempts.last_mut().map(|attempt| attempt.began = SystemTime::now());
+        let mut schedule = Schedule::new(&self.record);
         loop {
-            let wake = due.into_iter().chain(self.deadline.next).min();
+            let due = schedule.due.filter(|_| !self.vigil.is_doubtful());
+            let wake = [due, self.deadline.next, self.vigil.next].into_iter().flatten().min();
             let heard =
                 events.recv_timeout(wake.map_or(Duration::MAX, |wake| wake.saturating_duration_since(Instant::now())));
             let wanted = match heard {
                 Err(_) if wake == self.deadline.next => self.look().map(|reason| (reason, None)),
-                Err(_) => Some((Reason::Interval, None)),
+                Err(_) if wake == due => Some((Reason::Interval, None)),
+                Err(_) | Ok(Event::Casualty) => match self.keep_watch() {
+                    Some((failure, status)) => return self.aborted(failure, status),
+                    None => None,
+                },
                 Ok(Event::Ended(status)) => return self.ended(status),
+                Ok(Event::Failed) if self.may_retry() => {
+                    let cause = self.steps.board().failure.take().map(|failure| failure.text).unwrap_or_default();
+                    return self.not_restarted(&anyhow!(cause));
+                }
                 Ok(event) => self.hear(event)?,
             };
             let Some((reason, asker)) = wanted else { continue };
+            self.take_pulse();
+            self.vigil.look_at_input();
+            self.note(Outcome::Open);
             let began = Instant::now();
             let saved = self.save(reason, asker.as_ref());
+            _ = saved.as_ref().map(|saved| self.record.add_milestone(saved));
             match &saved {
                 Ok(saved) if reason.then() == Then::Stop => return Ok(self.stopped(saved, (reason, began), asker)),
+                Ok(saved) if self.record.course.owes_trial => return self.tried(saved, asker),
                 Ok(saved) => {
                     self.measure(saved, began, began.elapsed());
-                    self.tidy();
+                    self.tidy(schedule.drains(&self.record, reason == Reason::Interval && asker.is_none()));
                     event(saved.report(false));
                 }
                 Err(error) => self.failed(error, reason),
             }
+            self.discount(began, saved.as_ref().ok().map(Checkpoint::id));
             _ = asker.map(|asker| answer(asker, saved.as_ref(), false));
+            match reason {
+                Reason::Called(0) => self.watch.calls.answer(saved.is_ok()),
+                Reason::Called(step) => self.conductor().order(Order::Answer(step, saved.is_ok())),
+                _ => {}
+            }
             if saved.is_ok() || reason == Reason::Interval {
-                cost = saved
-                    .map(|saved: Checkpoint| saved.summary.save.min(began.elapsed()))
-                    .ok()
-                    .or(cost)
-                    .or(Some(Duration::ZERO));
-                due = self.record.interval.next(cost).map(|interval| Instant::now() + interval);
+                schedule.plan(&self.record, saved.is_ok());
             }
         }
+    }
+
+    fn conductor(&self) -> Conductor<'_> {
+        Conductor::new(&self.steps, self.record.began, &|| Ok(()), &|_| ())
+    }
+
+    /// A trial ends the job at its first checkpoint, whatever the reason for that.
+    fn then(&self, reason: Reason) -> Then {
+        if self.record.course.owes_trial { Then::Stop } else { reason.then() }
+    }
+
+    fn not_restarted(self, error: &anyhow::Error) -> Result<u8> {
+        let is_known = self.steps.check_sound(false).is_err() || self.steps.board().casualty.is_some();
+        let failure = if is_known {
+            self.find_failure(None)
+        } else {
+            Failure::new(Symptom::NoRestart(format!("{error:#}")), crate::job::owner::node())
+        };
+        self.aborted(failure, crate::REFUSED)
     }
 
     /// Says whether a checkpoint is to be taken, and who has asked for it.
@@ -259,7 +329,11 @@ impl Supervisor {
                 "cannot restart: {}",
                 self.steps.board().failure.take().map(|failure| failure.text).unwrap_or_default()
             ),
-            Event::Ended(_) | Event::Order(..) | Event::Orphaned => None,
+            Event::Called(0) => self.watch.calls.has_callers().then_some(Reason::Called(0)),
+            Event::Called(id) => {
+                self.steps.board().steps.get_mut(&id).map(|step| (step.is_calling = false, Reason::Called(id)).1)
+            }
+            Event::Ended(_) | Event::Casualty | Event::Order(..) | Event::Orphaned => None,
         };
         Ok(reason.map(|reason| (reason, None)))
     }
@@ -286,12 +360,15 @@ impl Supervisor {
 
     fn release_signal(&self) {
         self.steps.board().is_signalled = false;
-        Conductor::new(&self.steps, self.record.began, &|| Ok(()), &|_| ()).order(Order::Release);
+        self.conductor().order(Order::Release);
         self.watch.pass_on_termination();
     }
 
-    fn tidy(&self) {
-        _ = self.vault.tidy().inspect_err(|error| alert(format_args!("cannot remove older checkpoints: {error:#}")));
+    fn tidy(&self, drains: bool) {
+        _ = self
+            .vault
+            .tidy(drains)
+            .inspect_err(|error| alert(format_args!("cannot remove older checkpoints: {error:#}")));
     }
 
     fn failed(&mut self, error: &anyhow::Error, reason: Reason) {
@@ -301,7 +378,7 @@ impl Supervisor {
         match reason {
             Reason::Terminated => self.release_signal(),
             Reason::Deadline => self.try_again(),
-            Reason::Interval | Reason::Asked { .. } => {}
+            Reason::Interval | Reason::Asked { .. } | Reason::Called(_) => {}
         }
     }
 

@@ -4,8 +4,9 @@ use super::new_code::{self, Start};
 use super::{Event, Watch};
 use crate::ranks::hub::spawn;
 use crate::ranks::protocol::Failure;
-use ckpt_abi::notice::{DEFER, LIBRARY, LOADED, Notice, SHIELD, SHIM, START, STEP, TERMINATE, UNHOOKED};
+use ckpt_abi::notice::*;
 use ckpt_core::capture::lock;
+use ckpt_core::fault::Fault;
 use ckpt_core::proc;
 use ckpt_core::sys::{self, Listener, Peer};
 use ckpt_mpi_coord::Link;
@@ -71,7 +72,7 @@ fn give_shim(process: Pid, number: i32) {
 
 fn serve_link(kind: u32, socket: OwnedFd, process: Pid, watch: &Watch) {
     match &watch.steps {
-        _ if kind == LIBRARY => watch.hub.serve_library(Link::new(socket)),
+        _ if kind == LIBRARY => watch.hub.serve_library(Link::new(socket), process),
         Some(steps) => {
             // The stand-in goes on waiting, since the lines after it would act on half-done work.
             let held = socket.try_clone();
@@ -123,6 +124,19 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
                 Some((notice, _)) if matches!(notice.kind, LOADED | UNHOOKED) => {
                     new_code::hear(peer.pid, notice, &socket, watch)
                 }
+                Some((notice, _)) if notice.kind == LIAISON => {
+                    watch.calls.add_liaison(peer.pid, socket);
+                    continue;
+                }
+                Some((notice, _)) if notice.kind == CALL => {
+                    _ = watch.calls.add_caller(socket).then(|| watch.events.send(Event::Called(0)));
+                    continue;
+                }
+                Some((notice, rest)) if notice.kind == CRASH => {
+                    _ = Crash::read_from_prefix(rest)
+                        .map(|(crash, _)| watch.health.crashing(Fault::examine(peer.pid, notice.detail, crash)))
+                }
+                Some((notice, _)) if notice.kind == STARVED => watch.health.starving(),
                 Some((notice, _)) if notice.kind == SHIM => give_shim(peer.pid, notice.detail),
                 Some((notice, _)) if [LIBRARY, STEP].contains(&notice.kind) => {
                     let watch = watch.clone();

@@ -22,6 +22,12 @@ pub struct Cast {
     /// The checkpoint that it continues from, and what is left to do about that if it has ranks.
     pub from: Option<CheckpointId>,
     pub restart: Option<Restarting>,
+    pub is_outside: bool,
+    /// Whether the last attempt has started this one, whether it is only to show if a failure comes back, and whether a
+    /// debugger is to have it.
+    pub is_retry: bool,
+    pub is_experiment: bool,
+    pub debugs: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -90,5 +96,6 @@ pub(super) fn facts(dir: &JobDir, record: &Record, cpu_level: Option<Level>) -> 
         moves: record.map(0).pairs(),
         began: record.began,
         attempt: record.attempts,
+        fences: record.course.retried < record.course.retries,
     }
 }

@@ -1,12 +1,12 @@
 //! The first supervisor's part in a checkpoint.
 
-use super::{Reason, Supervisor};
+use super::{Held, Reason, Supervisor};
 use crate::control::Asker;
 use crate::job::owner::host;
 use crate::job::{Checkpoint, Summary, Totals};
 use crate::levels::shelf::LocalFailure;
 use crate::output::{Progress, alert, event};
-use crate::ranks::conductor::Conductor;
+use crate::ranks::conductor::{Conductor, PAUSES};
 use crate::ranks::protocol::{Order, Plan};
 use anyhow::Result;
 use ckpt_core::capture::{Occasion, Taken, Then, lock};
@@ -33,22 +33,39 @@ impl Supervisor {
     /// Whatever fails, the job runs on.
     pub(super) fn save(&mut self, reason: Reason, asker: Option<&Asker>) -> Result<Checkpoint> {
         let (watch, steps) = (self.watch.clone(), self.steps.clone());
-        let (check, say) =
-            (|| watch.check_running(), |note: &str| (event(note), asker.map(|asker| asker.note(note))).0);
+        let retries = self.may_retry();
+        let (check, say) = (
+            || watch.check_running().and_then(|()| steps.check_sound(retries)),
+            |note: &str| (event(note), asker.map(|asker| asker.note(note))).0,
+        );
         let conductor = Conductor::new(&steps, self.record.began, &check, &say);
         let (mut busy_since, mut delay, mut avoids_local) = (None, Duration::from_millis(2), false);
+        let mut pause = PAUSES[0];
         loop {
             self.segment += 1;
-            let (stops, answers_sigterm) = (reason.then() == Then::Stop, reason == Reason::Terminated);
+            let (stops, answers_sigterm) = (self.then(reason) == Then::Stop, reason == Reason::Terminated);
             let (segment, id, nonce) = (self.segment, self.vault.next_id(), rand::random());
-            let plan = Plan { segment, stops, answers_sigterm, sharers: 1, id, nonce, avoids_local };
+            let plan = Plan {
+                segment,
+                stops,
+                answers_sigterm,
+                sharers: 1,
+                id,
+                nonce,
+                avoids_local,
+                callers: if let Reason::Called(step) = reason { Some(step) } else { None },
+            };
             let error = match self.try_to_save(plan, reason, asker, &conductor) {
                 Ok(checkpoint) => return Ok(checkpoint),
                 Err(error) => error,
             };
             conductor.abandon(&watch.witness);
             self.vault.abandon(plan);
-            if error.is::<LocalFailure>() && !avoids_local {
+            if error.is::<Held>() {
+                conductor.wait_for(&error.to_string()).and_then(|()| check())?;
+                std::thread::sleep(pause);
+                (pause, busy_since) = ((2 * pause).min(PAUSES[1]), None);
+            } else if error.is::<LocalFailure>() && !avoids_local {
                 (avoids_local, busy_since) = (true, None);
             } else if !error.is::<Busy>() || busy_since.get_or_insert_with(Instant::now).elapsed() >= RETRY_FOR {
                 return Err(error);
@@ -82,7 +99,7 @@ impl Supervisor {
                 nonce: plan.nonce,
                 host: host(),
                 save: Duration::ZERO,
-                by_hand: matches!(reason, Reason::Asked { .. }),
+                by_hand: matches!(reason, Reason::Asked { .. } | Reason::Called(_)),
                 segment: plan.segment,
                 record: record.clone(),
                 is_local,
@@ -103,7 +120,8 @@ impl Supervisor {
             // Whoever asked shows the progress, perhaps on the same terminal.
             asker.map_or_else(|| progress.update(done, total), |asker| asker.progress(done, total));
         };
-        let occasion = Occasion { then: reason.then(), segment: plan.segment, meter: &meter, company: conductor };
+        let company = watch.calls.around(conductor, plan.callers == Some(0));
+        let occasion = Occasion { then: self.then(reason), segment: plan.segment, meter: &meter, company: &company };
         let writer = Writer::join(&invitation, descriptors, &dir.access)?;
         let taken = lock(&self.checkpointer).take((&watch.job, &watch.witness), occasion, &tick, writer, commit);
         taken.map_err(

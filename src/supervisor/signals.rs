@@ -2,7 +2,6 @@
 
 use super::{Event, Watch};
 use anyhow::Result;
-use ckpt_restart::Order;
 use libc::*;
 use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
@@ -50,7 +49,7 @@ pub fn relay(watch: &Watch) {
                     _ = watch.events.send(Event::Terminate);
                 }
             }
-            _ => watch.keeper.order(Order::Forward(signal)),
+            _ => watch.forward(signal),
         }
         if signal == SIGTSTP {
             stop_like_the_job();

@@ -1,13 +1,17 @@
 //! What every supervisor does for the processes under its keeper: it hears their notices, relays signals, and waits for
 //! their end. These threads only listen, and tell the main thread what they hear.
 
+use super::calls::Calls;
+use super::health::Health;
+use super::pulse::Sample;
 use super::{new_code, notices, signals};
 use crate::control::{Asker, Request};
+use crate::job::StepId;
 use crate::ranks::hub::{Hub, spawn};
 use crate::ranks::protocol::{Order, Plan};
 use crate::ranks::steps::Steps;
 use anyhow::Result;
-use ckpt_core::capture::Job;
+use ckpt_core::capture::{Job, lock};
 use ckpt_core::image::Image;
 use ckpt_core::sys::Listener;
 use ckpt_core::witness::Witness;
@@ -18,6 +22,7 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 /// A job that has just been started or restored.
 pub struct Supervised {
@@ -33,6 +38,8 @@ pub enum Event {
     Ended(Option<ExitStatus>),
     /// No checkpoint can be restarted any more, for this reason.
     Unprotected(String),
+    /// A program waits in `ckpt_checkpoint`: in this step, or with 0 under this supervisor.
+    Called(StepId),
     /// These come only to the first supervisor.
     Request(Request, Asker),
     Superseded,
@@ -41,6 +48,8 @@ pub enum Event {
     /// Some rank cannot go on.
     Failed,
     RankSignalled,
+    /// A rank has died, or a node has fallen silent or answers again.
+    Casualty,
     Outlook(Outlook),
     /// These come only to a rank's.
     Order(u64, Order),
@@ -57,6 +66,11 @@ pub struct Watch {
     /// Only the first supervisor runs launchers.
     pub steps: Option<Arc<Steps>>,
     pub events: Sender<Event>,
+    pub calls: Calls,
+    pub health: Health,
+    pub(super) sample: Mutex<Option<Sample>>,
+    /// The last signal that has been passed on to the job.
+    pub relayed: Mutex<Option<(i32, Instant)>>,
 }
 
 impl Watch {
@@ -70,7 +84,9 @@ impl Watch {
     ) -> Result<Arc<Self>> {
         signals::hold_all()?;
         let (witness, terminating) = (Mutex::new(witness), AtomicI32::new(0));
-        let watch = Arc::new(Self { job, keeper, witness, terminating, hub, steps, events });
+        let (health, (calls, sample, relayed)) = (Health::new(steps.is_none()), Default::default());
+        let watch =
+            Arc::new(Self { job, keeper, witness, terminating, hub, steps, events, calls, health, sample, relayed });
         let ([hooking, hearing, relaying, waiting], (starts, started)) = ([(); 4].map(|()| watch.clone()), channel());
         spawn("starts", move || new_code::follow_starts(started, &hooking))?;
         spawn("notices", move || notices::serve(&notices, &starts, &hearing))?;
@@ -99,6 +115,26 @@ impl Watch {
     /// No checkpoint has come of the signal, so the job gets it.
     pub fn pass_on_termination(&self) {
         let signal = self.terminating.swap(0, Relaxed);
-        _ = (signal != 0).then(|| self.keeper.order(ckpt_restart::Order::Forward(signal)));
+        _ = (signal != 0).then(|| self.forward(signal));
+    }
+
+    pub fn forward(&self, signal: i32) {
+        if ![libc::SIGWINCH, libc::SIGCONT, libc::SIGTSTP, libc::SIGURG].contains(&signal) {
+            *lock(&self.relayed) = Some((signal, Instant::now()));
+        }
+        self.keeper.order(ckpt_restart::Order::Forward(signal));
+    }
+}
+
+/// For a job whose working processes have come back stopped.
+pub fn invite_debugger(job: &Job) {
+    let leaves = ckpt_core::proc::descendants(job.keeper)
+        .into_iter()
+        .filter(|process| ckpt_core::proc::children(*process).is_empty());
+    for process in leaves {
+        let (name, host) = (ckpt_core::freeze::describe(process), crate::job::owner::host());
+        crate::output::alert(format_args!(
+            "{name} on {host} is stopped; run `gdb -p {process}`, or `kill -CONT {process}`"
+        ));
     }
 }

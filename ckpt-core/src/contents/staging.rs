@@ -48,27 +48,17 @@ impl Staging {
 
 fn free_bytes() -> u64 {
     let node = fs::read_to_string("/proc/meminfo").ok().and_then(|text| proc::word(&text, "MemAvailable", 10).ok());
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let limits =
-        groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")).flat_map(|(controllers, group)| {
-            let (root, names) = match controllers {
-                "" => (
-                    "/sys/fs/cgroup",
-                    &[
-                        ["memory.max", "memory.current", "inactive_file"],
-                        ["memory.high", "memory.current", "inactive_file"],
-                    ][..],
-                ),
-                _ if controllers.split(',').any(|controller| controller == "memory") => (
-                    "/sys/fs/cgroup/memory",
-                    &[["memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"]][..],
-                ),
-                _ => ("", &[][..]),
-            };
-            Path::new(group).ancestors().flat_map(move |group| {
-                names.iter().filter_map(move |names| headroom(&Path::new(root).join(group), names))
-            })
-        });
+    let groups = proc::memory_groups();
+    let limits = groups.iter().flat_map(|(group, is_unified)| {
+        let names = match is_unified {
+            true => {
+                &[["memory.max", "memory.current", "inactive_file"], ["memory.high", "memory.current", "inactive_file"]]
+                    [..]
+            }
+            false => &[["memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"]][..],
+        };
+        group.ancestors().flat_map(move |group| names.iter().filter_map(move |names| headroom(group, names)))
+    });
     limits.fold(node.unwrap_or(0) << 10, u64::min)
 }
 

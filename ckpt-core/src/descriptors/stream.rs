@@ -2,7 +2,7 @@
 
 use super::{DescriptionId, Held, Made, Resource, Table, each};
 use crate::capture::Capture;
-use crate::files::{FileId, Role, open_own};
+use crate::files::{FileId, Role, Stamp, open_own};
 use crate::image::Image;
 use crate::proc;
 use crate::restore::Restore;
@@ -25,6 +25,8 @@ pub struct Inherited {
     /// Whether it came in append mode, which means that others may write to it. `make` turns that mode on for itself.
     appends: bool,
     pub outlet: Option<Outlet>,
+    /// For a regular file that is not appended to: its offset and its state when it was given.
+    pub(crate) start: Option<(u64, Stamp)>,
 }
 
 /// The file that something outside the job forwards a stream to.
@@ -42,7 +44,9 @@ impl Inherited {
             let fd = unsafe { BorrowedFd::borrow_raw(number) };
             fcntl(fd, FcntlArg::F_GETFD).ok().filter(|flags| flags & FdFlag::FD_CLOEXEC.bits() == 0)?;
             let appends = fcntl(fd, FcntlArg::F_GETFL).ok()? & libc::O_APPEND != 0;
-            Some(fd.try_clone_to_owned().map(|fd| Self { number, fd, appends, outlet: None }))
+            let file = fs::metadata(proc::own(&fd)).ok().filter(|file| file.is_file() && !appends);
+            let start = file.and_then(|file| Some((lseek(fd, 0, Whence::SeekCur).ok()? as u64, Stamp::of(&file))));
+            Some(fd.try_clone_to_owned().map(|fd| Self { number, fd, appends, outlet: None, start }))
         });
         Ok(inherited.collect::<Result<_, _>>()?)
     }
@@ -153,7 +157,13 @@ impl Resource for Stream {
             restore.inherited.retain(|given| given.number != self.number);
             let appends =
                 restore.image.files.get(file.0.0).is_some_and(|file| file.role == Role::Stream { shared: true });
-            restore.inherited.push(Inherited { number: self.number, fd: fd.try_clone()?, appends, outlet: None });
+            restore.inherited.push(Inherited {
+                number: self.number,
+                fd: fd.try_clone()?,
+                appends,
+                outlet: None,
+                start: None,
+            });
             return Ok(vec![(self.id, fd)]);
         }
         let Some(given) = given.filter(|given| self.number <= 2 || given.is_stream()) else {

@@ -8,7 +8,7 @@ mod restore;
 pub use aside::Aside;
 pub use capture::{Files, Known, Unsynced};
 pub(crate) use restore::cut;
-pub use restore::{Finding, Opened, Rollback, put_back_outputs};
+pub use restore::{Finding, Opened, Rollback, put_back_outputs, rewind_streams};
 
 use crate::contents::ContentId;
 use crate::types::{BytePath, Span};

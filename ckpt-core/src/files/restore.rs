@@ -212,6 +212,21 @@ pub fn put_back_outputs(
     Ok(changed)
 }
 
+/// For a job that starts again: puts the files that it was given back to where they were.
+pub fn rewind_streams(streams: &[Inherited], aside: &mut Aside) -> Result<()> {
+    for (stream, (offset, then)) in streams.iter().filter_map(|stream| Some((stream, stream.start?))) {
+        let (path, writes) = (
+            fs::read_link(proc::own(&stream.fd))?,
+            fcntl(&stream.fd, FcntlArg::F_GETFL)? & libc::O_ACCMODE != libc::O_RDONLY,
+        );
+        if writes && path.metadata().is_ok_and(|now| now.len() > then.size) {
+            cut(&path, then, aside).with_context(|| format!("cannot put back {}", path.display()))?;
+        }
+        nix::unistd::lseek(&stream.fd, offset as i64, nix::unistd::Whence::SeekSet)?;
+    }
+    Ok(())
+}
+
 fn can_restore(file: &File, path: &Path, finding: Finding, loader: Loader) -> Result<()> {
     // The job cannot have changed what it had appended. A shell or an earlier rollback may have cut it.
     let edited = file.role == Role::Output { append_only: true }

@@ -218,6 +218,11 @@ impl Journal {
         nodes.into_iter().flat_map(|node| self.of_node(node).segments()).chain(self.segments()).collect()
     }
 
+    /// Whether any node has a journal of its own.
+    pub fn has_nodes(&self) -> bool {
+        self.all_segments().len() > self.segments().len()
+    }
+
     /// The highest segment number in use.
     pub fn newest_segment(&self) -> u64 {
         self.all_segments().into_iter().map(|(number, _)| number).max().unwrap_or(0)

@@ -151,7 +151,7 @@ impl History {
     }
 
     /// Fails if something cannot be undone. Gives the files that were edited from outside, and will be put back.
-    pub(crate) fn check(&self) -> Result<Vec<PathBuf>> {
+    pub fn check(&self) -> Result<Vec<PathBuf>> {
         let is_back = |(path, inode): &(&PathBuf, &u64)| {
             path.symlink_metadata().is_ok_and(|found| found.is_file() && found.ino() != **inode)
         };

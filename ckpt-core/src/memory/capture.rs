@@ -2,7 +2,7 @@
 
 use super::pages::{PageMap, Pages, extend};
 use super::{AddressSpace, Backing, Mapping, TRAITS, Vdso};
-use crate::agent::EXECUTABLE;
+use crate::agent::{EXCLUDED, EXECUTABLE};
 use crate::call;
 use crate::capture::Capture;
 use crate::contents::{Kind, Origin};
@@ -19,10 +19,14 @@ impl AddressSpace {
     pub fn capture(parked: &Parked, areas: &[Area], stat: &Stat, capture: &mut Capture) -> Result<Self> {
         let (remote, page_map) = (&parked.remote, PageMap::open(parked.remote.pid)?);
         let own = |area: &&Area| !area.is_vdso_part() && area.span != parked.own_memory && !area.named("[uprobes]");
+        let excluded: [[u64; 2]; ckpt_abi::calls::EXCLUSIONS] = remote.memory.get(remote.agent.variable(EXCLUDED))?;
+        let whole_pages = |[start, end]: [u64; 2]| Span { start: start.next_multiple_of(PAGE), end: end / PAGE * PAGE };
+        let excluded: Vec<Span> =
+            excluded.into_iter().map(whole_pages).filter(|span| 0 < span.start && span.start < span.end).collect();
         let mappings: Vec<_> = areas
             .iter()
             .filter(own)
-            .map(|area| Mapping::capture(area, remote, &page_map, capture))
+            .map(|area| Mapping::capture(area, remote, &page_map, &excluded, capture))
             .collect::<Result<_>>()?;
 
         let probes = (1..16).map(|_| call!(SYS_pkey_alloc, 0, 0).may_fail());
@@ -104,7 +108,13 @@ fn lock_future(remote: &Remote) -> Result<i32> {
 }
 
 impl Mapping {
-    fn capture(area: &Area, remote: &Remote, page_map: &PageMap, capture: &mut Capture) -> Result<Self> {
+    fn capture(
+        area: &Area,
+        remote: &Remote,
+        page_map: &PageMap,
+        excluded: &[Span],
+        capture: &mut Capture,
+    ) -> Result<Self> {
         let name = area.name.display();
         ensure!(
             !["um", "uw", "ui"].iter().any(|flag| area.has(flag)),
@@ -116,7 +126,17 @@ impl Mapping {
         // Memory that the kernel may drop at any time is saved as dropped.
         let has_pages = !area.shared && !area.has("dp") && (area.private_bytes > 0 || area.has("gu") || area.has("ht"));
         let Pages { private, guards } = if has_pages { page_map.pages(area.span)? } else { Pages::default() };
-        let zeros = !area.shared && (area.name == Path::new("/dev/zero") || area.named("/anon_hugepage"));
+        // Memory that has been mapped since in the place of a range lacks its mark.
+        let kept =
+            (area.has("dd") && !area.shared && !excluded.is_empty()).then(|| area.span.without(excluded.to_vec()));
+        let is_excluded = kept.as_ref().is_some_and(Vec::is_empty);
+        let private = if kept.is_some() {
+            private.into_iter().flat_map(|span| span.without(excluded.to_vec())).collect()
+        } else {
+            private
+        };
+        let zeros =
+            is_excluded || !area.shared && (area.name == Path::new("/dev/zero") || area.named("/anon_hugepage"));
         let backing = if ring {
             Backing::Ring
         } else if area.named("/SYSV") && area.shared {

@@ -13,11 +13,17 @@ use anyhow::Result;
 use ckpt_abi::notice::{self, Notice};
 use inputs::Inputs;
 use nix::unistd::Pid;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// So many directories are remembered, to be checked after a failure.
+const DIRECTORIES: usize = 256;
+/// A file of this size may be what has filled its file system, which counts as full with less room than this.
+const LARGE: u64 = 256 << 10;
 
 pub struct Witness {
     pub journal: Recorder,
@@ -40,6 +46,10 @@ pub struct Witness {
     pub(crate) ipc: BTreeSet<(u64, i32)>,
     /// The paths that the job has watched, by inode.
     pub(crate) watched: HashMap<u64, Vec<PathBuf>>,
+    /// Some of the directories that it has written in.
+    written_in: BTreeSet<PathBuf>,
+    /// One that had no room left when it removed a file, as programs do when a write has failed.
+    was_full: Option<(PathBuf, Instant)>,
 }
 
 impl Witness {
@@ -59,6 +69,8 @@ impl Witness {
             scratch: BTreeSet::new(),
             ipc: BTreeSet::new(),
             watched: HashMap::new(),
+            written_in: BTreeSet::new(),
+            was_full: None,
         }
     }
 
@@ -95,6 +107,7 @@ impl Witness {
             notice::CREATE if path.symlink_metadata().is_ok() => Ok(()),
             kind => {
                 self.changing(&path);
+                self.look_for_room(&path);
                 match kind {
                     notice::CREATE => self.recorder(&path).creating(&path),
                     notice::REMOVE => self.recorder(&path).removing(&path),
@@ -102,6 +115,25 @@ impl Witness {
                 }
             }
         }
+    }
+
+    fn look_for_room(&mut self, file: &Path) {
+        let is_full = || {
+            nix::sys::statvfs::statvfs(file)
+                .is_ok_and(|system| system.blocks_available() * system.fragment_size() < LARGE)
+        };
+        if file.symlink_metadata().is_ok_and(|found| found.len() >= LARGE) && is_full() {
+            self.was_full = file.parent().map(|dir| (dir.to_owned(), Instant::now()));
+        }
+    }
+
+    pub fn lately_full(&self, within: Duration) -> Option<PathBuf> {
+        self.was_full.as_ref().filter(|(_, when)| when.elapsed() < within).map(|(dir, _)| dir.clone())
+    }
+
+    /// Where the job is known to have worked, each with whether it has written there.
+    pub fn directories(&self) -> BTreeMap<PathBuf, bool> {
+        [(self.home.clone(), false)].into_iter().chain(self.written_in.iter().map(|dir| (dir.clone(), true))).collect()
     }
 
     fn recorder(&mut self, path: &Path) -> &mut Recorder {
@@ -151,6 +183,11 @@ impl Witness {
     /// The job is about to create, write or remove `path`.
     fn changing(&mut self, path: &Path) {
         self.inputs.changing(path, path.starts_with(&self.home));
+        if let Some(dir) =
+            path.parent().filter(|dir| self.written_in.len() < DIRECTORIES && !self.written_in.contains(*dir))
+        {
+            self.written_in.insert(dir.to_owned());
+        }
         self.unsynced.extend(path.ancestors().take(2).map(Path::to_owned));
         if self.is_scratch(path) && path.symlink_metadata().is_err() {
             self.scratch.insert(path.to_owned());

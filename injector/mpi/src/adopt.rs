@@ -74,6 +74,9 @@ fn unsupported(function: &'static Function, _: &Args) -> Outcome {
 /// 0 after that whenever a library has been loaded.
 #[unsafe(no_mangle)]
 pub extern "C" fn ckpt_mpi_adopt(address: Word, level: i32) {
+    if address.is_null() && level == 1 {
+        return helper::poke();
+    }
     crate::agent::find_exports();
     if address.is_null() {
         _ = functions().next().map(|_| adopt_fortran());

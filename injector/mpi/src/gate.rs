@@ -14,8 +14,14 @@ use std::time::{Duration, Instant};
 /// Set in [`WANTED`] while the helper has the gate or waits for it.
 const CLOSED: u32 = 1 << 31;
 
+/// What the supervisor reads to tell a rank that waits from one that gets on.
+pub static PULSE: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 /// The thread pointer of whoever has the gate.
-static OWNER: AtomicU64 = AtomicU64::new(0);
+static OWNER: &AtomicU64 = &PULSE[0];
+/// How many threads are in calls that they make without it.
+pub static OUTSIDE: &AtomicU64 = &PULSE[1];
+/// Counts messages and finished calls of that kind.
+pub static DONE: &AtomicU64 = &PULSE[2];
 /// How many threads wait for it.
 static WANTED: AtomicU32 = AtomicU32::new(0);
 
@@ -35,6 +41,12 @@ pub struct Gate {
 pub fn install(mpi: Mpi) {
     // SAFETY: no other thread can reach it yet.
     unsafe { (*STATE.0.get()).write(mpi) };
+}
+
+/// For the owner of the gate, who needs no locked instruction.
+#[inline(always)]
+pub fn count(word: &AtomicU64, step: i64) {
+    word.store(word.load(Relaxed).wrapping_add_signed(step), Relaxed);
 }
 
 #[inline(always)]

@@ -14,6 +14,8 @@ use ckpt_mpi_coord::library::{FromLibrary, Greeting, ToLibrary};
 use ckpt_mpi_coord::{Inbox, Instruction, Link, Outbox, Tally};
 use std::ffi::{CString, c_void};
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -24,6 +26,7 @@ const EAGER: Duration = Duration::from_micros(200);
 const NAP: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 50_000 };
 
 static OUTBOX: Mutex<Option<Outbox>> = Mutex::new(None);
+static HAS_GUEST: AtomicBool = AtomicBool::new(false);
 static HAS_BEGUN: (Mutex<bool>, Condvar) = (Mutex::new(false), Condvar::new());
 
 type Task = (Result<Adoption, String>, i32);
@@ -65,6 +68,14 @@ fn let_program_on() {
     HAS_BEGUN.1.notify_all();
 }
 
+/// For a thread of the program's that waits outside MPI for other ranks.
+pub fn poke() {
+    if HAS_GUEST.load(Acquire) {
+        let mut mpi = gate::enter();
+        _ = (!lifecycle::has_finished() && !mpi.is_occupied() && !mpi.is_nested()).then(|| mpi.poke());
+    }
+}
+
 /// MPI has been finalized.
 pub fn finish() {
     send(&FromLibrary::Finished);
@@ -100,6 +111,7 @@ fn run(adoption: Result<Adoption, String>, level: i32) {
         eprintln!("ckpt: {error}");
         std::process::exit(1);
     }
+    HAS_GUEST.store(true, Release);
     let_program_on();
     while let Some(mut closed) = serve(&mut inbox, greeting.step) {
         (inbox, greeting) = attach().unwrap_or_else(|| wait_for_end());
@@ -126,7 +138,7 @@ fn wait_for_end() -> ! {
 
 fn refuse_all(inbox: &mut Inbox, refusal: String) {
     let_program_on();
-    send(&FromLibrary::Ready);
+    send(&FromLibrary::Ready(gate::PULSE.as_ptr() as u64));
     while let Ok((wave, instruction)) = inbox.receive::<ToLibrary>() {
         let tally = Tally { refusal: Some(refusal.clone()), ..Tally::default() };
         _ = instruction.is_answered().then(|| send(&FromLibrary::Report(wave, tally)));
@@ -141,7 +153,7 @@ fn is_readable(inbox: &Inbox, patience: &libc::timespec) -> bool {
 
 /// Gives the closed gate if the connection has ended where a checkpoint is taken.
 fn serve(inbox: &mut Inbox, step: u64) -> Option<Closed> {
-    send(&FromLibrary::Ready);
+    send(&FromLibrary::Ready(gate::PULSE.as_ptr() as u64));
     let (mut closed, mut is_still) = (None::<Closed>, false);
     loop {
         let began = Instant::now();

@@ -120,6 +120,7 @@ impl Mpi {
 
     #[inline(always)]
     pub fn count_receipt(&mut self, comm: Handle) {
+        crate::gate::count(crate::gate::DONE, 1);
         _ = self.team(comm).map(|team| team.received += 1);
     }
 

@@ -107,6 +107,7 @@ impl Gate {
         let (door, generation, mut code) = (self.guest.take_door(is_concurrent), self.generation, 0);
         _ = final_call.map(|name| self.blocked.push(name));
         let is_nested = self.is_nested();
+        gate::count(gate::OUTSIDE, 1);
         arch::escapable(
             door,
             #[inline(always)]
@@ -121,6 +122,8 @@ impl Gate {
             },
         );
         self.take_again();
+        gate::count(gate::OUTSIDE, -1);
+        gate::count(gate::DONE, 1);
         if let Some(place) =
             final_call.and_then(|name| self.blocked.iter().position(|other| std::ptr::eq(*other, name)))
         {

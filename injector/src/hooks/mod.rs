@@ -17,7 +17,7 @@ use crate::patch::patch;
 use crate::sys::{Socket, insist, part, sys};
 use crate::{STATE, settings};
 use ckpt_abi::arch::{RETRY, SYSCALL};
-use ckpt_abi::notice::{FILE_CALLS, Notice};
+use ckpt_abi::notice::{FILE_CALLS, Notice, STARVED};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -108,8 +108,25 @@ fn act(call: Call) -> Outcome {
         libc::SYS_rt_sigaction => signals::sigaction(call),
         libc::SYS_rt_sigtimedwait if shield::is_up() => Some(shield::wait(call)),
         libc::SYS_execve | libc::SYS_execveat => Some(exec::exec(call)),
+        libc::SYS_mmap => Some(map_under_limit(call)),
         _ => ipc::translate(call).or_else(|| clocks::translate(call)),
     }
+}
+
+/// A program that is refused memory may fail in any way, and would seem to have a bug.
+fn map_under_limit(call: Call) -> i64 {
+    let result = call.make();
+    if result == crate::sys::error(libc::ENOMEM) {
+        tell(Notice { kind: STARVED, detail: 0, directories: [0; 2] }, [&[], &[]]);
+    }
+    result
+}
+
+fn has_limit(resource: u32) -> bool {
+    let mut limits = [u64::MAX; 2];
+    // SAFETY: there is room for both limits.
+    unsafe { sys!(SYS_getrlimit, resource, &raw mut limits) };
+    limits[0] != u64::MAX
 }
 
 pub fn when(number: u32) -> Option<When> {
@@ -138,6 +155,10 @@ pub fn at_start() {
     want(&[libc::SYS_rt_sigaction, libc::SYS_execve, libc::SYS_execveat]);
     c_libraries().filter(|library| library.address(b"open64").is_some()).for_each(clocks::locate);
     hook_functions(b"open64", FUNCTIONS);
+    if has_limit(libc::RLIMIT_AS) || has_limit(libc::RLIMIT_DATA) {
+        want(&[libc::SYS_mmap]);
+        hook_functions(b"mmap64", b"");
+    }
     own_calls::at_start();
 }
 
@@ -177,6 +198,7 @@ pub fn in_program(text: core::ops::Range<u64>, is_go: bool) -> i64 {
         STATIC_TEXT.iter().zip([text.start, text.end]).for_each(|(bound, address)| bound.store(address, Relaxed));
         want(&[libc::SYS_rt_sigaction]);
         signals::wrap_fatal();
+        signals::wrap_crashes();
     }
     // Go's other calls are made on stacks that may have no room for a hook.
     patch(text.clone(), |patcher| _ = patcher.hook_calls_where(text, |when| !is_go || when == When::BeforeGo))

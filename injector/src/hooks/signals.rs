@@ -3,19 +3,22 @@
 //! The program's action is kept in the kernel, in the restorer field of the agent's. So it follows `fork`, `vfork`
 //! and `exec` exactly as a real action does, and there is no table to keep in step.
 
-use super::{Call, Outcome, ids, send, shield};
+use super::{Call, Outcome, ids, send, shield, tell};
 use crate::mpi::{self, Whereabouts};
 use crate::sys::{getpid, gettid, insist, mask_signals, sys};
 use crate::{STATE, arch, park, settings};
 use ckpt_abi::PARK_SIGNAL;
 use ckpt_abi::mpi::SHIMMED;
-use ckpt_abi::notice::{DEFER, Notice, TERMINATE};
+use ckpt_abi::notice::{CRASH, Crash, DEFER, Notice, TERMINATE};
 use core::sync::atomic::Ordering::Relaxed;
 use libc::{SA_ONSTACK, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGTERM};
+use zerocopy::IntoBytes;
 
 const SA_RESTORER: u64 = 0x0400_0000;
 /// The flags that the agent's action sets for itself. The program's choice of them is kept above its handler's address.
 const KEPT_FLAGS: [i32; 4] = [SA_SIGINFO, SA_RESTART, SA_ONSTACK, SA_RESETHAND];
+/// The supervisor is told where these strike, unless the program handles them.
+const CRASHES: [i32; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT];
 const FLAGS_SHIFT: usize = 56;
 
 #[repr(C)]
@@ -39,7 +42,7 @@ impl Action {
         let may_visit = STATE.mpi.load(Relaxed) == SHIMMED && !default;
         // An ignored signal must stay ignored across `exec`, but glibc leaves its own ignored in `posix_spawn`.
         let ignored = self.handler == SIG_IGN as u64 && signal != PARK_SIGNAL;
-        let parks = signal == PARK_SIGNAL && !shield::is_up();
+        let parks = (signal == PARK_SIGNAL || default && CRASHES.contains(&signal)) && !shield::is_up();
         if ignored || !(is_fatal(signal) || parks || sees_ids || may_visit) {
             return self;
         }
@@ -108,8 +111,28 @@ pub fn wrap_fatal() {
     [SIGTERM, settings().warning as i32].into_iter().filter(|signal| *signal != 0).for_each(wrap);
 }
 
+pub fn wrap_crashes() {
+    CRASHES.into_iter().for_each(wrap);
+}
+
+/// Says whether the instruction will raise the signal again, and so leave the right details in a core dump.
+fn report_crash(signal: i32, info: &libc::siginfo_t, context: u64) -> bool {
+    // SAFETY: the kernel has made the context, and a signal that a process has sent has a sender.
+    let (registers, is_own) = unsafe {
+        (
+            (*(context as *const libc::ucontext_t)).uc_mcontext.gregs,
+            info.si_code > 0 || info.si_pid() == ids::known(getpid()),
+        )
+    };
+    let [instruction, stack] = [libc::REG_RIP, libc::REG_RSP].map(|name| registers[name as usize] as u64);
+    let crash = Crash { instruction, stack, code: info.si_code, is_own: is_own.into() };
+    tell(Notice { kind: CRASH, detail: signal, directories: [0; 2] }, [crash.as_bytes(), &[]]);
+    info.si_code > 0 && info.si_code != libc::SI_KERNEL && (signal == libc::SIGSEGV || signal == libc::SIGILL)
+}
+
 pub fn at_start() {
     wrap_fatal();
+    wrap_crashes();
     wrap(PARK_SIGNAL);
     mask_signals(libc::SIG_UNBLOCK, 1 << (PARK_SIGNAL - 1));
 }
@@ -158,6 +181,9 @@ pub extern "C" fn on_signal(signal: i32, info: &mut libc::siginfo_t, context: u6
         Action { handler: arch::ckpt_signal as *const () as u64, restorer: kept, ..Action::default() }.unwrapped();
     if action.handler == SIG_DFL as u64 {
         _ = Action::exchange(signal, Some(&Action::default()));
+        if CRASHES.contains(&signal) && report_crash(signal, info, context) {
+            return 0;
+        }
         // SAFETY: it ends the process, as the signal would have.
         unsafe { sys!(SYS_tgkill, getpid(), gettid(), signal) };
     } else if action.flags & bit(SA_RESETHAND) != 0 {

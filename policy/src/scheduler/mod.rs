@@ -50,6 +50,22 @@ pub trait Scheduler: Sync {
     /// Has the job run again. If the caller `can_end_script` with any status, this may give the one to use.
     fn requeue(&self, allocation: &Allocation, can_end_script: bool) -> Result<Option<u8>>;
 
+    /// For the allocation that this process runs in.
+    fn node_names(&self, _: &Allocation) -> Vec<String> {
+        let nodes = variable(self.id_variable()).and_then(|id| self.identify(id)).unwrap_or_default().nodes;
+        nodes.split_terminator(',').map(String::from).collect()
+    }
+
+    /// Whether the job could still run if it were requeued, and kept off this node.
+    fn can_exclude(&self, _: &Allocation, _node: &str) -> bool {
+        false
+    }
+
+    /// For a job that has just been requeued.
+    fn exclude(&self, _: &Allocation, _node: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// Ends the job, from a process that is no descendant of its script.
     fn cancel(&self, _: &Allocation) {}
 

@@ -52,6 +52,16 @@ fn setting(subject: &[&str], name: &str) -> Option<String> {
         .map(String::from)
 }
 
+fn expand(list: &str) -> Vec<String> {
+    let names = (!list.is_empty() && list != "(null)")
+        .then(|| ask(command("scontrol").args(["show", "hostnames", list]), PATIENCE).ok());
+    names.flatten().unwrap_or_default().lines().map(String::from).collect()
+}
+
+fn job_nodes(allocation: &Allocation, name: &str) -> Vec<String> {
+    expand(&setting(&["job", &allocation.id], name).unwrap_or_default())
+}
+
 /// A job that is being ended shows only as completing. If that began within its grace time, its user has cancelled it.
 fn has_had_its_grace(waited: Duration, partition: &str, quality: &str) -> bool {
     let of_quality =
@@ -198,6 +208,41 @@ impl Scheduler for Slurm {
             }
             outcome => outcome.map(|_| None),
         }
+    }
+
+    fn node_names(&self, _: &Allocation) -> Vec<String> {
+        expand(&variable("SLURM_JOB_NODELIST").unwrap_or_default())
+    }
+
+    fn can_exclude(&self, allocation: &Allocation, node: &str) -> bool {
+        let Some([_, _, _, _, _, _, may_requeue, partition, ..]) =
+            show(allocation, PATIENCE).ok().and_then(|rows| rows.into_iter().next())
+        else {
+            return false;
+        };
+        let [required, excluded] = ["ReqNodeList", "ExcNodeList"].map(|name| job_nodes(allocation, name));
+        let listing = [
+            "--noheader",
+            "--responding",
+            "--states=idle,mixed,allocated,completing",
+            "--format=%N",
+            "--partition",
+            &partition,
+        ];
+        let usable = ask(command("sinfo").args(listing), PATIENCE)
+            .map(|text| expand(&text.split_whitespace().collect::<Vec<_>>().join(",")));
+        let others =
+            usable.unwrap_or_default().into_iter().filter(|other| other != node && !excluded.contains(other)).count();
+        may_requeue != "0" && !required.iter().any(|other| other == node) && others >= self.node_names(allocation).len()
+    }
+
+    fn exclude(&self, allocation: &Allocation, node: &str) -> Result<()> {
+        let nodes = [job_nodes(allocation, "ExcNodeList"), vec![node.into()]].concat().join(",");
+        ask(
+            command("scontrol").args(["update", &format!("JobId={}", allocation.id), &format!("ExcNodeList={nodes}")]),
+            PATIENCE,
+        )
+        .map(drop)
     }
 
     fn cancel(&self, allocation: &Allocation) {

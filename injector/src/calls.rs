@@ -1,0 +1,287 @@
+//! The calls that a program may make.
+//!
+//! A process that holds checkpoints back or has hooks gets a thread, its liaison. The supervisor asks that before each
+//! checkpoint, and after a restart it finds its connection ended.
+
+use crate::hooks::send;
+use crate::library::libraries;
+use crate::sys::{Socket, error, mask_signals, part, sys};
+use crate::{STATE, arch, mpi, settings};
+use ckpt_abi::PARK_SIGNAL;
+use ckpt_abi::arch::RETRY;
+use ckpt_abi::calls::*;
+use ckpt_abi::notice::{CALL, LIAISON, Notice};
+use core::mem::transmute;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+const PAGE: u64 = 4096;
+/// The gate counts holds below these. A checkpoint is wanted, and no hold may begin.
+const WANTED: u32 = 1 << 30;
+const CLOSED: u32 = 1 << 31;
+/// Stands for the supervisor of a process that has none.
+const NOBODY: u64 = u64::MAX;
+
+/// A fork finds it empty.
+struct Book {
+    has_liaison: AtomicU32,
+    gate: AtomicU32,
+    /// The token of the supervisor that the liaison serves, once the hooks of a restart have run.
+    served: AtomicU64,
+    /// The liaison's thread pointer.
+    liaison: AtomicU64,
+    hook_count: AtomicU32,
+    /// Each is a function, its event and its argument.
+    hooks: [[AtomicU64; 3]; 64],
+}
+
+static BOOK: AtomicU64 = AtomicU64::new(0);
+
+fn book() -> Option<&'static Book> {
+    const _: () = assert!(size_of::<Book>() as u64 <= PAGE);
+    // SAFETY: the page is new, and stays for good. Zeros are an empty book.
+    unsafe {
+        if BOOK.load(Acquire) == 0 {
+            let page = sys!(
+                SYS_mmap,
+                0,
+                PAGE,
+                libc::PROT_READ | libc::PROT_WRITE,
+                libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+                u64::MAX,
+                0
+            );
+            let page = u64::try_from(page).ok()?;
+            sys!(SYS_madvise, page, PAGE, libc::MADV_WIPEONFORK);
+            _ = BOOK.compare_exchange(0, page, AcqRel, Acquire).map_err(|_| sys!(SYS_munmap, page, PAGE));
+        }
+        Some(&*(BOOK.load(Acquire) as *const Book))
+    }
+}
+
+/// A restart changes it while a thread waits.
+fn supervisor() -> u64 {
+    // SAFETY: it is a static word.
+    unsafe { (&raw const settings().supervisor).read_volatile() }
+}
+
+/// Makes a call in which the thread can be saved.
+fn wait(number: i64, [first, second, third]: [u64; 3]) -> i64 {
+    loop {
+        // SAFETY: the callers pass their own buffers.
+        let result = unsafe { arch::pass(number as u64, &[first, second, third, 0, 0, 0]) };
+        if result != RETRY && result != error(libc::EINTR) {
+            return result;
+        }
+    }
+}
+
+fn nap() {
+    let moment = [0u64, 200_000];
+    wait(libc::SYS_nanosleep, [&raw const moment as u64, 0, 0]);
+}
+
+fn speaks_soon(socket: &Socket) -> bool {
+    let mut entry = libc::pollfd { fd: socket.0 as i32, events: libc::POLLIN, revents: 0 };
+    wait(libc::SYS_poll, [&raw mut entry as u64, 1, 1]) != 0
+}
+
+fn receive(socket: &Socket) -> Option<u8> {
+    let mut byte = 0u8;
+    (wait(libc::SYS_read, [socket.0 as u64, &raw mut byte as u64, 1]) == 1).then_some(byte)
+}
+
+fn connect(kind: u32) -> Option<Socket> {
+    send(Notice { kind, detail: 0, directories: [0; 2] }, [&[], &[]])
+}
+
+impl Book {
+    /// Returns when the supervisor knows of this process, which it learns only between checkpoints.
+    fn enlist(&'static self) -> bool {
+        if self.served.load(Acquire) == 0 {
+            if self.has_liaison.swap(1, AcqRel) == 0 && start_thread(self).is_none() {
+                self.served.store(NOBODY, Release);
+            }
+            while self.served.load(Acquire) == 0 {
+                nap();
+            }
+        }
+        self.served.load(Acquire) != NOBODY
+    }
+
+    fn is_in_hook(&self) -> bool {
+        self.liaison.load(Relaxed) == arch::thread_pointer()
+    }
+
+    fn run_hooks(&self, event: u64) {
+        for [function, kind, argument] in &self.hooks {
+            // SAFETY: the program has given the function.
+            if let Some(hook) = unsafe { transmute::<u64, Option<extern "C" fn(u64)>>(function.load(Acquire)) }
+                && kind.load(Relaxed) == event
+            {
+                hook(argument.load(Relaxed));
+            }
+        }
+    }
+
+    fn open(&self) {
+        self.gate.fetch_and(!(WANTED | CLOSED), AcqRel);
+        // SAFETY: waking does not touch the word.
+        unsafe { sys!(SYS_futex, self.gate.as_ptr(), libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, i32::MAX) };
+    }
+
+    /// False if the supervisor has spoken again first.
+    fn close(&self, socket: &Socket) -> bool {
+        self.gate.update(AcqRel, Acquire, |gate| if gate == 0 { CLOSED } else { gate | WANTED });
+        while self.gate.load(Acquire) & CLOSED == 0 {
+            if speaks_soon(socket) {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn serve(&self) {
+        let (mut token, mut is_announced) = (supervisor(), false);
+        while let Some(socket) = connect(LIAISON) {
+            while let Some(order) = receive(&socket) {
+                match order {
+                    GREETING => {
+                        _ = (core::mem::take(&mut is_announced) && token != supervisor())
+                            .then(|| self.run_hooks(RESTARTED));
+                        token = supervisor();
+                        self.open();
+                        self.served.store(token, Release);
+                        continue;
+                    }
+                    CLOSE if !self.close(&socket) => continue,
+                    ANNOUNCE => (is_announced, _) = (true, self.run_hooks(BEFORE)),
+                    OPEN => (core::mem::take(&mut is_announced).then(|| self.run_hooks(CONTINUING)), self.open()).1,
+                    _ => {}
+                }
+                socket.send(&[part(&order)]);
+            }
+            // The program has closed the descriptor, and the number may be another's by now.
+            _ = (token == supervisor()).then(|| core::mem::forget(socket));
+        }
+        self.open();
+        self.served.store(NOBODY, Release);
+    }
+}
+
+fn start_thread(book: &'static Book) -> Option<()> {
+    extern "C" fn main(book: &Book) -> u64 {
+        book.liaison.store(arch::thread_pointer(), Relaxed);
+        book.serve();
+        0
+    }
+    let find = |name| {
+        libraries(&[b"libc.so.6", b"libc-2.", b"libpthread", b"libdl"]).find_map(|library| library.address(name))
+    };
+    // SAFETY: the functions are libc's.
+    unsafe {
+        // Before glibc 2.34 it has a library of its own.
+        if find(b"pthread_create").is_none() {
+            transmute::<u64, extern "C" fn(*const u8, i32)>(find(b"dlopen")?)(
+                c"libpthread.so.0".as_ptr().cast(),
+                libc::RTLD_NOW,
+            );
+        }
+        type Create = extern "C" fn(&mut u64, u64, extern "C" fn(&Book) -> u64, &Book) -> i32;
+        let create = transmute::<u64, Create>(find(b"pthread_create")?);
+        let mask = mask_signals(libc::SIG_SETMASK, !(1 << (PARK_SIGNAL - 1)));
+        let failure = create(&mut 0, 0, main, book);
+        mask_signals(libc::SIG_SETMASK, mask);
+        (failure == 0).then_some(())
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ckpt_hold() {
+    let Some(book) = book().filter(|book| !book.is_in_hook() && book.enlist()) else { return };
+    while let Err(gate) = book.gate.try_update(AcqRel, Acquire, |gate| (gate & CLOSED == 0).then_some(gate + 1)) {
+        wait(
+            libc::SYS_futex,
+            [book.gate.as_ptr() as u64, (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as u64, gate.into()],
+        );
+    }
+}
+
+/// The last one closes the gate itself if a checkpoint is wanted, so that the next hold cannot get in first.
+#[unsafe(no_mangle)]
+pub extern "C" fn ckpt_release() {
+    let released = |gate: u32| (gate & (WANTED - 1) > 0).then(|| if gate == WANTED + 1 { CLOSED } else { gate - 1 });
+    _ = book().filter(|book| !book.is_in_hook()).map(|book| book.gate.try_update(AcqRel, Acquire, released));
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ckpt_on(event: i32, hook: u64, argument: u64) -> i32 {
+    let Some(book) = book().filter(|book| hook != 0 && event as u64 <= RESTARTED && book.enlist()) else { return -1 };
+    let Some([function, kind, given]) = book.hooks.get(book.hook_count.fetch_add(1, Relaxed) as usize) else {
+        return -1;
+    };
+    kind.store(event as u64, Relaxed);
+    given.store(argument, Relaxed);
+    function.store(hook, Release);
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ckpt_checkpoint() -> i32 {
+    let Some(book) = book().filter(|book| !book.is_in_hook()) else { return -1 };
+    loop {
+        let (token, mut is_accepted) = (supervisor(), false);
+        let Some(socket) = connect(CALL) else { return -1 };
+        loop {
+            // Other ranks may need this one's library to get as far.
+            while mpi::poke() && !speaks_soon(&socket) {}
+            match receive(&socket) {
+                Some(ACCEPTED) => (is_accepted, _) = (true, socket.send(&[part(&ACCEPTED)])),
+                Some(SAVED) => return 0,
+                None if supervisor() != token => break,
+                _ => return -1,
+            }
+        }
+        // Otherwise the checkpoint was another's, and ranks that had not come this far have yet to call.
+        if is_accepted {
+            while ![0, NOBODY, supervisor()].contains(&book.served.load(Acquire)) {
+                nap();
+            }
+            return 1;
+        }
+    }
+}
+
+/// The kernel's mark against core dumps goes with the mapping, so memory that is mapped there later is saved.
+#[unsafe(no_mangle)]
+pub extern "C" fn ckpt_exclude(start: u64, length: u64) -> i32 {
+    let advise = |[start, end]: [u64; 2], advice: i32| {
+        let (first, last) = (start.div_ceil(PAGE) * PAGE, end / PAGE * PAGE);
+        // SAFETY: this advice changes no memory.
+        if first < last { unsafe { sys!(SYS_madvise, first, last - first, advice) } } else { 0 }
+    };
+    let Some(end) = start.checked_add(length).filter(|end| start != 0 && *end < 1 << 62) else { return -1 };
+    for [earlier, its_end] in STATE.excluded.iter().filter(|[earlier, _]| earlier.load(Acquire) == start) {
+        advise([start, its_end.swap(0, AcqRel)], libc::MADV_DODUMP);
+        earlier.store(0, Release);
+    }
+    if length == 0 {
+        return 0;
+    }
+    let claim = || STATE.excluded.iter().find(|[place, _]| place.compare_exchange(0, start, AcqRel, Acquire).is_ok());
+    let sweep = || {
+        // SAFETY: this only asks whether the page is mapped.
+        let is_gone = |start: u64| unsafe { sys!(SYS_msync, start.div_ceil(PAGE) * PAGE, 1, libc::MS_ASYNC) } < 0;
+        for [place, its_end] in STATE.excluded.iter().filter(|[place, _]| is_gone(place.load(Acquire))) {
+            [its_end, place].into_iter().for_each(|word| word.store(0, Release));
+        }
+        claim()
+    };
+    let Some([place, its_end]) = claim().or_else(sweep) else { return -1 };
+    if advise([start, end], libc::MADV_DONTDUMP) < 0 {
+        place.store(0, Release);
+        return -1;
+    }
+    its_end.store(end, Release);
+    0
+}

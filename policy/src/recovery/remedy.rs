@@ -1,0 +1,57 @@
+//! The smallest step that can get a job past its last failure.
+
+use super::{Cause, Chronicle, Symptom, Trouble};
+
+/// A failure that has come so many times in a row, with nothing left to vary, will go on coming.
+const HOPELESS: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Remedy {
+    InPlace,
+    /// In the same allocation, without the node that has failed.
+    Elsewhere,
+    OlderCheckpoint,
+    /// In another allocation, without that node.
+    Requeue,
+    None,
+}
+
+/// Each is asked only if its answer matters.
+pub trait Means {
+    fn can_do_without(&self, node: &str) -> bool;
+    fn has_older_checkpoint(&self) -> bool;
+    fn can_requeue_without(&self, node: &str) -> bool;
+}
+
+impl Chronicle {
+    pub fn remedy(&self, means: &impl Means) -> Remedy {
+        let (streak, cause) = (self.streak(), self.verdict().cause);
+        let Some((place, last)) = streak.first() else { return Remedy::None };
+        let is_plainly_bad = last.symptom == Symptom::Silence || last.has(Trouble::Broken);
+        let blames_node = match cause {
+            // A neighbour may have taken the memory, or the node's own disk.
+            Cause::Resources => streak.len() == 2 && !last.has(Trouble::OverLimit),
+            Cause::Program => false,
+            _ => is_plainly_bad || self.count_on(&last.node) > 1,
+        };
+        let may_be_saved = last.plain_cause().is_none() && streak.len() > 1;
+        let went_back =
+            streak.iter().any(|(earlier, _)| self.attempts[*earlier].position > self.attempts[*place].position);
+        // A bug that the job has got past before may let it pass again.
+        let is_flaky = self.related().len() > streak.len();
+        let is_restart = matches!(last.symptom, Symptom::NoRestart(_));
+        match () {
+            () if blames_node && means.can_do_without(&last.node) => Remedy::Elsewhere,
+            () if may_be_saved && !is_flaky && !went_back && !is_restart && means.has_older_checkpoint() => {
+                Remedy::OlderCheckpoint
+            }
+            () if (blames_node && cause != Cause::Resources || is_restart && may_be_saved)
+                && means.can_requeue_without(&last.node) =>
+            {
+                Remedy::Requeue
+            }
+            () if streak.len() >= HOPELESS && cause != Cause::System && !is_flaky => Remedy::None,
+            () => Remedy::InPlace,
+        }
+    }
+}
