@@ -17,9 +17,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use heap::{Heap, Request};
-use support::{CKPT_RUN, Samples, argument, compile, enter_scratch_directory, print_header, print_row, run};
+use support::{CKPT, CKPT_RUN, Samples, argument, compile, enter_scratch_directory, print_header, print_row, run};
 
-const CKPT: &str = env!("CARGO_BIN_EXE_ckpt");
 const DIR: &str = "ck";
 
 struct Setting {

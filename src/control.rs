@@ -12,10 +12,12 @@ use serde::{Deserialize, Serialize};
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const REQUESTS: &str = "requests";
 const MESSAGE_BYTES: usize = 64 << 10;
+/// A job that stops gives up its directory first, and then answers.
+const LAST_WORD: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -140,9 +142,10 @@ pub fn ask(dir: &JobDir, request: Request, progress: impl Fn(u64, u64)) -> Resul
 }
 
 fn await_file(dir: &JobDir, request: &Path, is_there: impl Fn(&Owner) -> bool) -> Result<Option<Vec<u8>>> {
-    let answer = request.with_extension("answer");
+    let (answer, mut last_seen) = (request.with_extension("answer"), Instant::now());
     loop {
-        let lives = Owner::of(dir).is_some_and(|owner| is_there(&owner));
+        _ = Owner::of(dir).is_some_and(|owner| is_there(&owner)).then(|| last_seen = Instant::now());
+        let lives = last_seen.elapsed() < LAST_WORD;
         // Listing the directory makes a network file system look again for a name that it has found missing.
         let arrived = fs::read_dir(dir.path.join(REQUESTS))?.flatten().any(|entry| entry.path() == answer);
         if arrived || !lives {

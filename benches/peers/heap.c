@@ -6,14 +6,17 @@
  *   p  only answers
  *   t  rewrites the next tenth of the heap
  *   w  rewrites a tenth every second for ten seconds; answers with the seconds spent rewriting or not running
+ *   c  the same beside a busy thread on each other core; answers with the mean of all threads
  *   v  answers whether the heap holds what it should
  */
 #include <errno.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { WORDS = 1 << 17, TENTHS = 10 }; /* a block is 1 MiB */
 
@@ -82,6 +85,22 @@ static double work(void) {
     return busy;
 }
 
+static void *spin(void *lost) {
+    for (double last = now(), end = last + TENTHS, t; last < end; last = t)
+        if ((t = now()) - last > 0.001) *(double *)lost += t - last;
+    return NULL;
+}
+
+static double crowd(void) {
+    long cores = sysconf(_SC_NPROCESSORS_ONLN);
+    pthread_t threads[cores];
+    double lost[cores];
+    for (long core = 1; core < cores; core++) lost[core] = 0, pthread_create(&threads[core], NULL, spin, &lost[core]);
+    double sum = work();
+    for (long core = 1; core < cores; core++) pthread_join(threads[core], NULL), sum += lost[core];
+    return sum / cores;
+}
+
 /* Some checkpointers interrupt the read. */
 static int next_command(void) {
     int command;
@@ -94,7 +113,7 @@ int main(int argc, char **argv) {
     for (unsigned tenth = 0; tenth < TENTHS; tenth++) rewrite(tenth);
     for (int command = 'p'; command != EOF; command = next_command()) {
         if (command == 't') rewrite(next_tenth++ % TENTHS);
-        printf("%f\n", command == 'w' ? work() : command == 'v' ? intact() : 1);
+        printf("%f\n", command == 'w' ? work() : command == 'c' ? crowd() : command == 'v' ? intact() : 1);
         fflush(stdout);
     }
 }

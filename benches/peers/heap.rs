@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{getpid, setsid};
 
@@ -17,8 +18,13 @@ use crate::family::Family;
 #[repr(u8)]
 pub enum Request {
     Ping = b'p',
+    /// Rewrites a tenth.
+    #[allow(dead_code, reason = "only the benchmark of growth asks for it")]
+    Touch = b't',
     /// Answers with the seconds, of ten, that went on rewriting the heap or on not running.
     Work = b'w',
+    /// The same with a busy thread on every other core, and the mean of all threads.
+    Crowd = b'c',
     /// Answers 1 if the heap holds what it should.
     Verify = b'v',
 }
@@ -51,13 +57,23 @@ impl Heap {
     }
 
     pub fn tell(&mut self, request: Request) -> Result<()> {
-        self.requests.write_all(&[request as u8]).context("the heap has died")
+        self.requests.write_all(&[request as u8]).context("the job has died")
     }
 
     pub fn answer(&mut self) -> Result<f64> {
-        let mut line = String::new();
-        self.answers.read_line(&mut line)?;
-        line.trim().parse().context("the heap has died")
+        loop {
+            let (mut line, mut pipe) =
+                (String::new(), [PollFd::new(self.answers.get_ref().as_fd(), PollFlags::POLLIN)]);
+            ensure!(
+                !self.answers.buffer().is_empty() || poll(&mut pipe, PollTimeout::from(60_000u16))? == 1,
+                "the job does not answer"
+            );
+            ensure!(self.answers.read_line(&mut line)? > 0, "the job has died");
+            // A real program has things of its own to say.
+            if let Ok(number) = line.trim().parse() {
+                return Ok(number);
+            }
+        }
     }
 
     pub fn ask(&mut self, request: Request) -> Result<f64> {

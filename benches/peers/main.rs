@@ -1,5 +1,8 @@
-//! The reference heap under `ckpt` and its peers, beside the physical limits:
-//! `cargo bench --bench peers -- [MIB [TURNS]]`.
+//! The reference heap and real programs under `ckpt` and its peers, beside the physical limits, as root:
+//! `cargo bench --bench peers -- [MIB [TURNS [TABLE...]]]`. The tables are `loss`, `full`, `heap` and each program's name.
+//!
+//! The programs are Debian's `lammps`, `gromacs`, `python3-numpy` and `default-jdk-headless`. `NPB` adds CG, as it does
+//! for the `mpi` benchmark.
 //!
 //! `PEER_DMTCP` names the `bin` directory of DMTCP, `PEER_DMTCP_FORKED` that of a DMTCP compiled with
 //! `FORKED_CHECKPOINTING` defined, and `PEER_CRIU` the `criu` program, which needs root. Any may be left unset.
@@ -9,17 +12,21 @@ mod baselines;
 mod family;
 mod heap;
 mod images;
+#[path = "../../tests/cluster/limit.rs"]
+mod limit;
 mod measures;
 mod network;
+mod programs;
 mod report;
 #[path = "../support/mod.rs"]
 mod support;
 mod tools;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use baselines::Baselines;
-use report::Row;
-use support::{argument, compile, enter_scratch_directory};
+use measures::{CYCLE, LOSSES, cycle, loss_on_a_full_node, loss_with_room};
+use report::compare;
+use support::{argument, compile, enter_scratch_directory, words};
 use tools::Tool;
 
 fn main() -> Result<()> {
@@ -33,18 +40,24 @@ fn main() -> Result<()> {
     let _scratch = enter_scratch_directory()?;
     compile("peers/heap.c", "heap")?;
 
-    // Each turn takes every tool, so that a drift of the machine does not favour one.
-    let mut rows: Vec<Row> = tools.iter().map(Row::new).collect();
-    let mut baselines = Baselines::default();
-    for turn in 1..=turns {
-        for (tool, row) in tools.iter().zip(&mut rows) {
-            eprintln!("turn {turn} of {turns}: {}", tool.name());
-            row.add(measures::take(tool, mebibytes).with_context(|| format!("cannot measure {}", tool.name()))?);
-        }
-        baselines.take(mebibytes)?;
-    }
-
+    let (heap, tables) = (format!("./heap {mebibytes}"), words().skip(2).collect::<Vec<_>>());
+    let is_wanted = |table: &str| tables.is_empty() || tables.iter().any(|wanted| wanted == table);
+    let tools: Vec<&Tool> = tools.iter().collect();
     println!("A heap of {mebibytes} MiB. Median (least–greatest) of {turns} turns.\n");
-    report::print(&rows, &baselines);
+    if is_wanted("loss") {
+        compare("heap", &LOSSES[..1], &tools, turns, |tool| Ok(vec![loss_with_room(tool, &heap)?]))?;
+    }
+    if is_wanted("full") {
+        compare("heap", &LOSSES[1..], &tools, turns, |tool| Ok(vec![loss_on_a_full_node(tool, &heap, mebibytes)?]))?;
+    }
+    if is_wanted("heap") {
+        compare("heap", &CYCLE, &tools, turns, |tool| cycle(tool, &heap))?;
+    }
+    for (name, program) in programs::prepare()?.into_iter().filter(|(name, _)| is_wanted(name)) {
+        compare(name, &CYCLE, &tools, turns, |tool| cycle(tool, &program))?;
+    }
+    let mut baselines = Baselines::default();
+    (0..turns).try_for_each(|_| baselines.take(mebibytes))?;
+    report::print(&baselines);
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! One turn of one tool.
 
+use std::fs;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -7,18 +9,21 @@ use anyhow::{Result, ensure};
 
 use crate::heap::{Heap, Request};
 use crate::images;
+use crate::limit::Limit;
 use crate::tools::{Then, Tool};
 
 /// Each measure's heading, and the decimals worth showing. Less is better in all.
-pub const MEASURES: [(&str, usize); 5] =
-    [("job loses, s", 3), ("durable after, s", 3), ("image, MB", 1), ("restart warm, s", 3), ("restart cold, s", 3)];
+pub type Measure = (&'static str, usize);
+pub const LOSSES: [Measure; 2] = [("job loses, s", 3), ("on a full node, s", 3)];
+pub const CYCLE: [Measure; 4] =
+    [("durable after, s", 3), ("image, MB", 1), ("restart warm, s", 3), ("restart cold, s", 3)];
 
-pub type Turn = [f64; MEASURES.len()];
+/// The share of its memory limit that a job on a full node has.
+const FULL: f64 = 0.9;
 
-pub fn take(tool: &Tool, mebibytes: usize) -> Result<Turn> {
-    let lost = time_lost(tool, mebibytes)?;
-
-    let heap = launch(tool, mebibytes)?;
+/// Saves a job, and restarts it twice.
+pub fn cycle(tool: &Tool, job: &str) -> Result<Vec<f64>> {
+    let heap = launch(tool, job)?;
     let pipes = heap.pipes()?;
     let began = Instant::now();
     tool.save(&heap, Then::Stop)?;
@@ -29,25 +34,46 @@ pub fn take(tool: &Tool, mebibytes: usize) -> Result<Turn> {
     images::cache()?;
     let warm = time_to_restart(tool, &pipes)?;
     images::evict()?;
-    let cold = time_to_restart(tool, &pipes)?;
-    Ok([lost, durable, megabytes, warm, cold])
+    Ok(vec![durable, megabytes, warm, time_to_restart(tool, &pipes)?])
 }
 
-fn launch(tool: &Tool, mebibytes: usize) -> Result<Heap> {
+fn launch(tool: &Tool, job: &str) -> Result<Heap> {
+    attach(tool.launcher(job))
+}
+
+fn attach(command: Command) -> Result<Heap> {
     images::reset()?;
-    let mut heap = Heap::attach(tool.launcher(mebibytes))?;
+    let mut heap = Heap::attach(command)?;
     heap.answer()?;
     Ok(heap)
 }
 
 /// The pause, and the page faults and contention that follow it: the same work without a checkpoint and with one.
-fn time_lost(tool: &Tool, mebibytes: usize) -> Result<f64> {
-    let mut heap = launch(tool, mebibytes)?;
-    let undisturbed = heap.ask(Request::Work)?;
-    heap.tell(Request::Work)?;
+fn time_lost(tool: &Tool, mut heap: Heap, work: Request) -> Result<f64> {
+    let undisturbed = heap.ask(work)?;
+    heap.tell(work)?;
     sleep(Duration::from_millis(200));
     tool.save(&heap, Then::RunOn)?;
     Ok(heap.answer()? - undisturbed)
+}
+
+pub fn loss_with_room(tool: &Tool, job: &str) -> Result<f64> {
+    time_lost(tool, launch(tool, job)?, Request::Work)
+}
+
+/// The job uses every core and nearly all the memory that it may. Whatever the tool starts with it shares that limit.
+pub fn loss_on_a_full_node(tool: &Tool, job: &str, mebibytes: usize) -> Result<f64> {
+    let (limit, launcher) = (Limit::new("bench", (mebibytes as f64 / FULL) as usize)?, tool.launcher(job));
+    let mut confined = Command::new("sh");
+    confined
+        .args(["-c", r#"echo $$ > "$0" && exec "$@""#])
+        .arg(limit.members())
+        .arg(launcher.get_program())
+        .args(launcher.get_args());
+    confined.envs(launcher.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let lost = time_lost(tool, attach(confined)?, Request::Crowd)?;
+    ensure!(fs::read(limit.members())?.is_empty(), "a process has outlived the job");
+    Ok(lost)
 }
 
 /// From the command to the job's first answer.

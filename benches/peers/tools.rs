@@ -10,9 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::heap::Heap;
 use crate::images::{self, IMAGES};
-use crate::support::{CKPT_RUN, run};
-
-const CKPT: &str = env!("CARGO_BIN_EXE_ckpt");
+use crate::support::{CKPT, CKPT_RUN, run};
 
 pub enum Tool {
     Ckpt,
@@ -77,16 +75,16 @@ impl Tool {
         matches!(self, Self::Dmtcp { .. })
     }
 
-    pub fn launcher(&self, mebibytes: usize) -> Command {
+    pub fn launcher(&self, job: &str) -> Command {
         let mut command = match self {
-            Self::Ckpt => command(CKPT_RUN, &["--dir", IMAGES, "--", "./heap"]),
+            Self::Ckpt => command(CKPT_RUN, &["--dir", IMAGES, "--"]),
             Self::Dmtcp { bin, gzip, .. } => {
                 let compression = if *gzip { "--gzip" } else { "--no-gzip" };
-                dmtcp(bin, "dmtcp_launch", &["--ckptdir", IMAGES, compression, "./heap"])
+                dmtcp(bin, "dmtcp_launch", &["--ckptdir", IMAGES, compression])
             }
-            Self::Criu(_) => command("./heap", &[]),
+            Self::Criu(_) => command("env", &[]),
         };
-        command.arg(mebibytes.to_string());
+        command.args(job.split(' '));
         command
     }
 
@@ -100,13 +98,14 @@ impl Tool {
                 run(&mut dmtcp(bin, "dmtcp_command", &["--checkpoint"]))?;
                 let began = Instant::now();
                 while dmtcp_image()?.is_none() {
-                    ensure!(began.elapsed() < Duration::from_secs(600), "DMTCP has written no image");
+                    ensure!(began.elapsed() < Duration::from_secs(120), "DMTCP has written no image");
                     sleep(Duration::from_millis(2));
                 }
                 images::sync()
             }
             Self::Criu(criu) => {
-                let mut dump = command(criu, &["dump", "--images-dir", IMAGES, "--tree", &heap.pid().to_string()]);
+                let mut dump =
+                    command(criu, &["dump", "--file-locks", "--images-dir", IMAGES, "--tree", &heap.pid().to_string()]);
                 run(dump.args((then == Then::RunOn).then_some("--leave-running")))?;
                 images::sync()
             }

@@ -7,11 +7,17 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
+#[allow(dead_code, reason = "some benchmarks only start jobs")]
+pub const CKPT: &str = env!("CARGO_BIN_EXE_ckpt");
 pub const CKPT_RUN: &str = env!("CARGO_BIN_EXE_ckpt-run");
 
-/// The positional argument at `index`. Cargo adds `--bench`, which is not one.
+/// Cargo adds `--bench` to the arguments.
+pub fn words() -> impl Iterator<Item = String> {
+    env::args().skip(1).filter(|word| word != "--bench")
+}
+
 pub fn argument(index: usize, name: &str, default: usize) -> Result<usize> {
-    let Some(word) = env::args().skip(1).filter(|word| word != "--bench").nth(index) else { return Ok(default) };
+    let Some(word) = words().nth(index) else { return Ok(default) };
     word.parse().ok().filter(|&number| number > 0).with_context(|| format!("{name} must be above 0, not {word:?}"))
 }
 
@@ -54,8 +60,17 @@ impl Samples {
     }
 
     /// The median, with the least and the greatest in brackets.
+    #[allow(dead_code, reason = "some benchmarks show only medians")]
     pub fn show(&self, decimals: usize) -> String {
         format!("{:.decimals$} ({:.decimals$}–{:.decimals$})", self.median(), self.0[0], self.0[self.0.len() - 1])
+    }
+}
+
+impl FromIterator<f64> for Samples {
+    fn from_iter<T: IntoIterator<Item = f64>>(values: T) -> Self {
+        let mut samples = Self::default();
+        values.into_iter().for_each(|value| samples.add(value));
+        samples
     }
 }
 

@@ -41,6 +41,10 @@ pub fn stat(task: Pid) -> Result<Stat> {
     Ok(procfs::FromRead::from_read(read(task, "stat")?.as_slice())?)
 }
 
+pub fn stat_of_thread(process: Pid, thread: Pid) -> Result<Stat> {
+    Ok(procfs::FromRead::from_read(read(process, &format!("task/{thread}/stat"))?.as_slice())?)
+}
+
 /// The entries of a directory such as `task` or `fd`, in order.
 pub fn numbers(task: Pid, name: &str) -> Result<Vec<i32>> {
     let path = path(task, name);

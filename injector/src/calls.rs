@@ -11,7 +11,7 @@ use ckpt_abi::PARK_SIGNAL;
 use ckpt_abi::arch::RETRY;
 use ckpt_abi::calls::*;
 use ckpt_abi::notice::{CALL, LIAISON, Notice};
-use core::mem::transmute;
+use core::mem::{ManuallyDrop, transmute};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -19,6 +19,8 @@ const PAGE: u64 = 4096;
 /// The gate counts holds below these. A checkpoint is wanted, and no hold may begin.
 const WANTED: u32 = 1 << 30;
 const CLOSED: u32 = 1 << 31;
+/// Programs count on getting the lowest free descriptors.
+const OUT_OF_THE_WAY: u64 = 900;
 /// Stands for the supervisor of a process that has none.
 const NOBODY: u64 = u64::MAX;
 
@@ -81,18 +83,54 @@ fn nap() {
     wait(libc::SYS_nanosleep, [&raw const moment as u64, 0, 0]);
 }
 
-fn speaks_soon(socket: &Socket) -> bool {
-    let mut entry = libc::pollfd { fd: socket.0 as i32, events: libc::POLLIN, revents: 0 };
-    wait(libc::SYS_poll, [&raw mut entry as u64, 1, 1]) != 0
+/// A connection that lasts while the program runs, which may close its descriptor and use the number for another.
+struct Line {
+    socket: ManuallyDrop<Socket>,
+    file: Option<[u64; 2]>,
 }
 
-fn receive(socket: &Socket) -> Option<u8> {
-    let mut byte = 0u8;
-    (wait(libc::SYS_read, [socket.0 as u64, &raw mut byte as u64, 1]) == 1).then_some(byte)
+fn file_of(socket: &Socket) -> Option<[u64; 2]> {
+    let mut status = [0u64; size_of::<libc::stat>() / 8];
+    // SAFETY: there is room for the status, which begins with the device and the inode.
+    (unsafe { sys!(SYS_fstat, socket.0, &raw mut status) } == 0).then_some([status[0], status[1]])
 }
 
-fn connect(kind: u32) -> Option<Socket> {
-    send(Notice { kind, detail: 0, directories: [0; 2] }, [&[], &[]])
+impl Line {
+    fn connect(kind: u32) -> Option<Self> {
+        let socket = send(Notice { kind, detail: 0, directories: [0; 2] }, [&[], &[]])?;
+        // SAFETY: this only makes a descriptor.
+        let aside = unsafe { sys!(SYS_fcntl, socket.0, libc::F_DUPFD_CLOEXEC, OUT_OF_THE_WAY) };
+        let socket = if aside < 0 { socket } else { Socket(aside) };
+        Some(Self { file: file_of(&socket), socket: ManuallyDrop::new(socket) })
+    }
+
+    /// It is not after a restart either.
+    fn is_intact(&self) -> bool {
+        file_of(&self.socket) == self.file
+    }
+
+    /// Also true if it has ended.
+    fn speaks_within(&self, milliseconds: i32) -> bool {
+        let mut entry = libc::pollfd { fd: self.socket.0 as i32, events: libc::POLLIN, revents: 0 };
+        !self.is_intact() || wait(libc::SYS_poll, [&raw mut entry as u64, 1, milliseconds as u64]) != 0
+    }
+
+    fn receive(&self) -> Option<u8> {
+        let mut byte = 0u8;
+        while !self.speaks_within(1000) {}
+        // SAFETY: there is room for one byte.
+        let mut take = || unsafe { sys!(SYS_recvfrom, self.socket.0, &raw mut byte, 1, libc::MSG_DONTWAIT, 0, 0) };
+        (self.is_intact() && take() == 1).then_some(byte)
+    }
+
+    fn answer(&self, byte: u8) {
+        _ = self.is_intact().then(|| self.socket.send(&[part(&byte)]));
+    }
+
+    /// `token` is the supervisor's that it was made to. After a restart the descriptor is a stand-in.
+    fn end(self, token: u64) {
+        _ = (self.is_intact() || token != supervisor()).then(|| ManuallyDrop::into_inner(self.socket));
+    }
 }
 
 impl Book {
@@ -131,10 +169,10 @@ impl Book {
     }
 
     /// False if the supervisor has spoken again first.
-    fn close(&self, socket: &Socket) -> bool {
+    fn close(&self, line: &Line) -> bool {
         self.gate.update(AcqRel, Acquire, |gate| if gate == 0 { CLOSED } else { gate | WANTED });
         while self.gate.load(Acquire) & CLOSED == 0 {
-            if speaks_soon(socket) {
+            if line.speaks_within(1) {
                 return false;
             }
         }
@@ -143,8 +181,8 @@ impl Book {
 
     fn serve(&self) {
         let (mut token, mut is_announced) = (supervisor(), false);
-        while let Some(socket) = connect(LIAISON) {
-            while let Some(order) = receive(&socket) {
+        while let Some(line) = Line::connect(LIAISON) {
+            while let Some(order) = line.receive() {
                 match order {
                     GREETING => {
                         _ = (core::mem::take(&mut is_announced) && token != supervisor())
@@ -154,41 +192,51 @@ impl Book {
                         self.served.store(token, Release);
                         continue;
                     }
-                    CLOSE if !self.close(&socket) => continue,
+                    CLOSE if !self.close(&line) => continue,
                     ANNOUNCE => (is_announced, _) = (true, self.run_hooks(BEFORE)),
                     OPEN => (core::mem::take(&mut is_announced).then(|| self.run_hooks(CONTINUING)), self.open()).1,
                     _ => {}
                 }
-                socket.send(&[part(&order)]);
+                line.answer(order);
             }
-            // The program has closed the descriptor, and the number may be another's by now.
-            _ = (token == supervisor()).then(|| core::mem::forget(socket));
+            line.end(token);
         }
         self.open();
         self.served.store(NOBODY, Release);
     }
 }
 
+fn in_libc(name: &[u8]) -> Option<u64> {
+    libraries(&[b"libc.so.6", b"libc-2.", b"libpthread", b"libdl"]).find_map(|library| library.address(name))
+}
+
+/// Whether a checkpoint has to wait for this process's threads to leave their holds.
+pub fn has_liaison() -> bool {
+    BOOK.load(Acquire) != 0 && book().is_some_and(|book| book.has_liaison.load(Relaxed) != 0)
+}
+
 fn start_thread(book: &'static Book) -> Option<()> {
     extern "C" fn main(book: &Book) -> u64 {
         book.liaison.store(arch::thread_pointer(), Relaxed);
+        // glibc ends a process with its last thread, and this one is not to count.
+        // SAFETY: glibc changes the number atomically.
+        let threads = in_libc(b"__nptl_nthreads").map(|address| unsafe { &*(address as *const AtomicU32) });
+        _ = threads.map(|threads| threads.fetch_sub(1, AcqRel));
         book.serve();
+        _ = threads.map(|threads| threads.fetch_add(1, AcqRel));
         0
     }
-    let find = |name| {
-        libraries(&[b"libc.so.6", b"libc-2.", b"libpthread", b"libdl"]).find_map(|library| library.address(name))
-    };
     // SAFETY: the functions are libc's.
     unsafe {
         // Before glibc 2.34 it has a library of its own.
-        if find(b"pthread_create").is_none() {
-            transmute::<u64, extern "C" fn(*const u8, i32)>(find(b"dlopen")?)(
+        if in_libc(b"pthread_create").is_none() {
+            transmute::<u64, extern "C" fn(*const u8, i32)>(in_libc(b"dlopen")?)(
                 c"libpthread.so.0".as_ptr().cast(),
                 libc::RTLD_NOW,
             );
         }
         type Create = extern "C" fn(&mut u64, u64, extern "C" fn(&Book) -> u64, &Book) -> i32;
-        let create = transmute::<u64, Create>(find(b"pthread_create")?);
+        let create = transmute::<u64, Create>(in_libc(b"pthread_create")?);
         let mask = mask_signals(libc::SIG_SETMASK, !(1 << (PARK_SIGNAL - 1)));
         let failure = create(&mut 0, 0, main, book);
         mask_signals(libc::SIG_SETMASK, mask);
@@ -231,16 +279,20 @@ pub extern "C" fn ckpt_checkpoint() -> i32 {
     let Some(book) = book().filter(|book| !book.is_in_hook()) else { return -1 };
     loop {
         let (token, mut is_accepted) = (supervisor(), false);
-        let Some(socket) = connect(CALL) else { return -1 };
-        loop {
+        let Some(line) = Line::connect(CALL) else { return -1 };
+        let answer = loop {
             // Other ranks may need this one's library to get as far.
-            while mpi::poke() && !speaks_soon(&socket) {}
-            match receive(&socket) {
-                Some(ACCEPTED) => (is_accepted, _) = (true, socket.send(&[part(&ACCEPTED)])),
-                Some(SAVED) => return 0,
-                None if supervisor() != token => break,
-                _ => return -1,
+            while mpi::poke() && !line.speaks_within(1) {}
+            match line.receive() {
+                Some(ACCEPTED) => (is_accepted, _) = (true, line.answer(ACCEPTED)),
+                answer => break answer,
             }
+        };
+        line.end(token);
+        match answer {
+            Some(SAVED) => return 0,
+            None if supervisor() != token => {}
+            _ => return -1,
         }
         // Otherwise the checkpoint was another's, and ranks that had not come this far have yet to call.
         if is_accepted {
@@ -252,17 +304,18 @@ pub extern "C" fn ckpt_checkpoint() -> i32 {
     }
 }
 
-/// The kernel's mark against core dumps goes with the mapping, so memory that is mapped there later is saved.
+/// Two of the kernel's marks go with the mapping, so memory that is mapped there later is saved. A program may set
+/// either for its own reasons.
 #[unsafe(no_mangle)]
 pub extern "C" fn ckpt_exclude(start: u64, length: u64) -> i32 {
-    let advise = |[start, end]: [u64; 2], advice: i32| {
+    let advise = |[start, end]: [u64; 2], advice: [i32; 2]| {
         let (first, last) = (start.div_ceil(PAGE) * PAGE, end / PAGE * PAGE);
         // SAFETY: this advice changes no memory.
-        if first < last { unsafe { sys!(SYS_madvise, first, last - first, advice) } } else { 0 }
+        first >= last || advice.iter().all(|advice| unsafe { sys!(SYS_madvise, first, last - first, *advice) } == 0)
     };
     let Some(end) = start.checked_add(length).filter(|end| start != 0 && *end < 1 << 62) else { return -1 };
     for [earlier, its_end] in STATE.excluded.iter().filter(|[earlier, _]| earlier.load(Acquire) == start) {
-        advise([start, its_end.swap(0, AcqRel)], libc::MADV_DODUMP);
+        advise([start, its_end.swap(0, AcqRel)], [libc::MADV_DODUMP, libc::MADV_NORMAL]);
         earlier.store(0, Release);
     }
     if length == 0 {
@@ -278,7 +331,7 @@ pub extern "C" fn ckpt_exclude(start: u64, length: u64) -> i32 {
         claim()
     };
     let Some([place, its_end]) = claim().or_else(sweep) else { return -1 };
-    if advise([start, end], libc::MADV_DONTDUMP) < 0 {
+    if !advise([start, end], [libc::MADV_DONTDUMP, libc::MADV_SEQUENTIAL]) {
         place.store(0, Release);
         return -1;
     }

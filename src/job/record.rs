@@ -114,6 +114,9 @@ pub struct Course {
     pub placement: Vec<String>,
     #[n(14)]
     pub directive: Option<Directive>,
+    /// When it was last found to have read from a pipe that it was given.
+    #[n(15)]
+    pub input_read: Option<SystemTime>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -220,7 +223,7 @@ impl Record {
         course.hang_timeout = options.hang_timeout.map_or(course.hang_timeout, |time| time.0);
         course.directive = None;
         if !is_retry {
-            (course.avoided, course.placement) = Default::default();
+            (course.avoided, course.placement, course.input_read) = Default::default();
             course.retried = if is_requeued { course.retried } else { 0 };
             course.owes_trial |= options.trial()? && !is_requeued;
         }

@@ -48,6 +48,8 @@ pub(super) struct State {
     pub record: Record,
     /// These are not removed meanwhile.
     pub draining: Vec<CheckpointId>,
+    /// The newest that the job has been seen to get on from.
+    proven: Option<CheckpointId>,
     pub is_called_off: bool,
     /// The longest that a drain has taken, and when the one under way began.
     pub drain_times: (Duration, Option<Instant>),
@@ -58,11 +60,15 @@ impl Books {
         lock(&self.state).ledger.clone()
     }
 
+    pub fn spare(&self, proven: Option<CheckpointId>) {
+        lock(&self.state).proven = proven;
+    }
+
     pub(super) fn trim(&self) {
-        let State { ledger, record, draining, .. } = &mut *lock(&self.state);
+        let State { ledger, record, draining, proven, .. } = &mut *lock(&self.state);
         // Those that have been left behind are no reason to remove the one that the job has come from.
         let current = ledger.readable().rfind(|entry| entry.is_shared && !record.is_left_behind(entry.summary.segment));
-        ledger.trim(record.keep, &[&draining[..], current.map(Checkpoint::id).as_slice()].concat());
+        ledger.trim(record.keep, &[&draining[..], proven.as_slice(), current.map(Checkpoint::id).as_slice()].concat());
     }
 
     fn check_owner(&self) -> Result<()> {
@@ -116,6 +122,7 @@ impl Vault {
                 ledger,
                 record: record.clone(),
                 draining: Vec::new(),
+                proven: None,
                 is_called_off: false,
                 drain_times: Default::default(),
             }

@@ -12,7 +12,7 @@ use crate::job::owner::Lease;
 use crate::job::{Ending, Identity, JobDir, Launcher, Ledger, Record};
 use crate::output::{self, detail, event};
 use crate::ranks::outside;
-use crate::supervisor::{self, Again, Cast, Sockets, Supervised};
+use crate::supervisor::{self, Again, Cast, Pipes, Sockets, Supervised};
 use anyhow::{Context, Result, bail, ensure};
 use ckpt_core::agent::Preload;
 use ckpt_core::contents::{Loader, Meter};
@@ -49,6 +49,7 @@ struct Attempt<'a> {
     outside: Option<Vec<OwnedFd>>,
     place: &'a Place,
     turn: Turn,
+    pipes: Pipes,
 }
 
 impl<'a> Attempt<'a> {
@@ -60,7 +61,18 @@ impl<'a> Attempt<'a> {
         _ = std::fs::remove_dir_all(dir.steps());
         let outside = outside::rank().map(|_| outside::take_channels()).transpose()?;
         let turn = place.in_script().map_or_else(Turn::default, |allocation| Turn::of(&dir, allocation));
-        Ok(Self { lease, dir, sockets, birthright, began, commanded: began, outside, place, turn })
+        Ok(Self {
+            pipes: Pipes::default(),
+            lease,
+            dir,
+            sockets,
+            birthright,
+            began,
+            commanded: began,
+            outside,
+            place,
+            turn,
+        })
     }
 
     /// Whether this line had the run when its scheduler's job last ran.
@@ -87,6 +99,14 @@ impl<'a> Attempt<'a> {
             );
         }
         self.place.show(Sign::RunIn(self.dir.path.clone()));
+        Ok(())
+    }
+
+    /// Before the job can read from them.
+    fn watch_pipes(&mut self, record: &Record) -> Result<()> {
+        if record.course.retries > 0 {
+            self.pipes = Pipes::watch(&self.place.outlets.inherited()?);
+        }
         Ok(())
     }
 
@@ -123,6 +143,7 @@ impl<'a> Attempt<'a> {
             !record.course.owes_trial || self.outside.is_none(),
             "a trial needs the launcher inside: ckpt-run --trial -- mpirun ..."
         );
+        self.watch_pipes(&record)?;
         record.open_chapter(None);
         // A job that fails before its first checkpoint can be run again only if what it has done is known.
         let journals = record.course.retries > 0;
@@ -170,6 +191,7 @@ impl<'a> Attempt<'a> {
                 Cast {
                     channels,
                     is_outside,
+                    pipes: self.pipes,
                     is_experiment: self.place.is_experiment,
                     is_retry: self.place.continues_in.is_some(),
                     ..cast
@@ -333,7 +355,8 @@ impl Attempt<'_> {
         );
         self.dir.unlock(key)?;
         let earlier = self.dir.record()?.unwrap_or(earlier);
-        if let Some(how) = identity.difference(&earlier.identity) {
+        // A retry finds a here-document partly read.
+        if let Some(how) = identity.difference(&earlier.identity).filter(|_| self.place.continues_in.is_none()) {
             bail!("{name} belongs to another job: {how}; use another --dir, or --fresh to give that job up");
         }
         self.turn.move_to_own();

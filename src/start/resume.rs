@@ -88,6 +88,7 @@ impl Resume {
             !record.course.owes_trial || attempt.outside.is_none(),
             "a trial needs the launcher inside: ckpt restart --trial -- mpirun ..."
         );
+        attempt.watch_pipes(&record)?;
         // The experiment tells most on other hardware.
         if let Some((line, node)) = attempt.place.line.as_ref().zip(failed_on).filter(|_| attempt.place.is_experiment) {
             record.course.placement =

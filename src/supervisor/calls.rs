@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use ckpt_abi::calls::*;
 use ckpt_core::capture::{Company, Then, lock};
 use ckpt_core::freeze::describe;
-use ckpt_core::sys;
 use ckpt_core::types::Busy;
 use ckpt_core::witness::Witness;
+use ckpt_core::{proc, sys};
 use nix::unistd::Pid;
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
@@ -42,6 +42,10 @@ fn tell(socket: &OwnedFd, byte: u8) -> bool {
     sys::send(socket, &[byte], &[], libc::MSG_DONTWAIT).is_ok()
 }
 
+fn has_ended(socket: &OwnedFd) -> bool {
+    sys::ready(socket, 0, Duration::ZERO) != 0
+}
+
 /// Whether the other end has sent this byte back by then, or has gone.
 fn echoes(socket: &OwnedFd, byte: u8, until: Instant) -> bool {
     let mut heard = [0];
@@ -54,8 +58,8 @@ fn echoes(socket: &OwnedFd, byte: u8, until: Instant) -> bool {
 }
 
 /// Gives the first process that is late.
-fn ask(liaisons: &mut Vec<(Pid, OwnedFd)>, byte: u8, patience: Duration) -> Option<Pid> {
-    liaisons.retain(|(_, socket)| tell(socket, byte));
+fn ask(liaisons: &[(Pid, OwnedFd)], byte: u8, patience: Duration) -> Option<Pid> {
+    liaisons.iter().for_each(|(_, socket)| _ = tell(socket, byte));
     let until = Instant::now() + patience;
     liaisons.iter().find(|(_, socket)| !echoes(socket, byte, until)).map(|(process, _)| *process)
 }
@@ -66,7 +70,7 @@ impl State {
         self.greeted.extend(greeted);
         // A job may start any number of processes between two checkpoints.
         if self.greeted.len().is_power_of_two() {
-            self.greeted.retain(|(_, socket)| sys::ready(socket, 0, Duration::ZERO) == 0);
+            self.greeted.retain(|(_, socket)| !has_ended(socket));
         }
     }
 }
@@ -135,6 +139,8 @@ impl Company for Consent<'_> {
         drop(state);
         let asked = &mut *lock(&self.calls.asked);
         asked.extend(greeted);
+        // A child may hold the socket of a parent that has ended.
+        asked.retain(|(process, _)| proc::stat(*process).is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1));
         callers.iter().for_each(|socket| _ = tell(socket, ACCEPTED));
         let until = Instant::now() + 10 * TRY;
         let are_ready = callers.iter().all(|socket| echoes(socket, ACCEPTED, until));
@@ -142,6 +148,12 @@ impl Company for Consent<'_> {
         ensure!(are_ready, Busy("a caller of ckpt_checkpoint does not answer".into()));
         ask(asked, CLOSE, TRY)
             .map_or(Ok(()), |process| Err(Held(format!("{} is in a ckpt_hold", describe(process)))))?;
+        // Its process has run another program, or has closed the descriptor and is about to connect again.
+        if let Some(lost) = asked.iter().position(|(_, socket)| has_ended(socket)) {
+            let process = asked[lost].0;
+            asked.retain(|(_, socket)| !has_ended(socket));
+            return Err(Held(format!("{} has closed its connection", describe(process))).into());
+        }
         ask(asked, ANNOUNCE, HOOKS)
             .map_or(Ok(()), |process| Err(anyhow::anyhow!("a hook of {} does not return", describe(process))))?;
         self.company.prepared()

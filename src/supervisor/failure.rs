@@ -11,8 +11,6 @@ use ckpt_core::files::{Aside, rewind_streams};
 use ckpt_core::journal::History;
 use ckpt_policy::recovery::{Failure, Means, Outcome, Remedy, Symptom, Trouble};
 use ckpt_storage::CheckpointId;
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use std::os::unix::fs::FileTypeExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -37,35 +35,28 @@ pub struct Vigil {
     /// The newest checkpoint, and the newest that the job has been seen to get on from.
     saved: Option<CheckpointId>,
     proven: Option<CheckpointId>,
-    /// Tells of reads from a pipe on standard input, which no restart can repeat.
-    input: Option<Inotify>,
-    input_read: Option<SystemTime>,
+    /// Whether the last pulse has shown no progress or a newly stopped process, and whether it has shown a stopped one.
+    is_still: bool,
+    had_stopped_process: bool,
 }
 
 impl Vigil {
-    pub fn new(from: Option<CheckpointId>, retries: u32) -> Self {
-        let is_pipe = std::fs::metadata("/proc/self/fd/0").is_ok_and(|input| input.file_type().is_fifo());
-        let input = (retries > 0 && is_pipe)
-            .then(|| Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok())
-            .flatten();
-        _ = input.as_ref().map(|input| input.add_watch("/proc/self/fd/0", AddWatchFlags::IN_ACCESS));
+    pub fn new(from: Option<CheckpointId>) -> Self {
         let now = Instant::now();
-        Self { next: Some(now), bereaved: None, moved: now, saved: from, proven: from, input, input_read: None }
-    }
-
-    pub fn look_at_input(&mut self) {
-        if self.input.as_ref().is_some_and(|input| input.read_events().is_ok()) {
-            self.input_read = Some(SystemTime::now());
+        Self {
+            next: Some(now),
+            bereaved: None,
+            moved: now,
+            saved: from,
+            proven: from,
+            is_still: false,
+            had_stopped_process: false,
         }
     }
 
     /// A hung job's state is not worth the place of a good checkpoint.
     pub fn is_doubtful(&self) -> bool {
-        self.saved != self.proven
-    }
-
-    fn can_repeat(&self, checkpoint: Option<&Checkpoint>) -> bool {
-        self.input_read.is_none_or(|read| checkpoint.is_some_and(|checkpoint| checkpoint.summary.created >= read))
+        self.saved != self.proven || self.is_still
     }
 }
 
@@ -75,7 +66,7 @@ impl Means for Supervisor {
     }
 
     fn has_older_checkpoint(&self) -> bool {
-        self.usable_checkpoints().get(1).is_some_and(|older| self.vigil.can_repeat(Some(older)))
+        self.usable_checkpoints().get(1).is_some_and(|older| self.can_repeat(Some(older)))
     }
 
     fn can_requeue_without(&self, node: &str) -> bool {
@@ -87,6 +78,20 @@ impl Means for Supervisor {
 impl Supervisor {
     pub(super) fn may_retry(&self) -> bool {
         self.record.course.retried < self.record.course.retries && !self.is_experiment && !self.debugs
+    }
+
+    /// Says whether the job has written to a pipe on its standard output since the last look.
+    pub(super) fn look_at_pipes(&mut self) -> bool {
+        let (has_read, has_written) = self.pipes.look();
+        _ = has_read.then(|| self.record.course.input_read = Some(SystemTime::now()));
+        has_written
+    }
+
+    fn can_repeat(&self, checkpoint: Option<&Checkpoint>) -> bool {
+        self.record
+            .course
+            .input_read
+            .is_none_or(|read| checkpoint.is_some_and(|checkpoint| checkpoint.summary.created >= read))
     }
 
     /// The newest first.
@@ -151,6 +156,12 @@ impl Supervisor {
             (self.vigil.moved, self.vigil.proven) =
                 (Instant::now(), if was_away { self.vigil.proven } else { self.vigil.saved });
         }
+        self.vault.books.spare(self.vigil.proven);
+        let is_newly_stopped = !std::mem::replace(&mut self.vigil.had_stopped_process, pulse.has_stopped_process())
+            && pulse.has_stopped_process();
+        // One that is taken early covers too little time.
+        let is_due = self.vigil.next.is_some_and(|due| due <= Instant::now());
+        self.vigil.is_still = is_due && !pulse.has_progress() || is_newly_stopped;
         pulse.suspect.map(|(_, failure)| failure).filter(|_| self.vigil.moved.elapsed() > timeout)
     }
 
@@ -237,7 +248,7 @@ impl Supervisor {
         let (mut aside, mut notes) = (Aside::new(self.dir.kept(self.record.attempts + 1)), Vec::new());
         let history = History::read(&journal, self.record.segment, |_| Default::default(), None)?;
         history.check().and_then(|_| history.undo(&mut aside, &mut notes))?;
-        rewind_streams(&self.watch.job.inherited, &mut aside)?;
+        rewind_streams(&self.watch.job.inherited, &mut aside, &mut notes)?;
         notes.into_iter().for_each(alert);
         Ok(aside.note())
     }
@@ -276,7 +287,7 @@ impl Supervisor {
             }
             return Ok(None);
         }
-        self.vigil.look_at_input();
+        let has_written = self.look_at_pipes();
         let is_hang = matches!(failure.symptom, Symptom::Hang | Symptom::Frozen);
         let newest = checkpoints
             .iter()
@@ -298,8 +309,8 @@ impl Supervisor {
         let hindrance = match remedy {
             Remedy::None if self.is_outside => Some("its launcher stands outside ckpt-run".into()),
             Remedy::None => Some(format!("it keeps coming back; {}", cause(self))),
-            _ => (!self.vigil.can_repeat(from))
-                .then(|| "what it has read from the pipe on its standard input cannot be read again".into()),
+            _ => (!self.can_repeat(from))
+                .then(|| "what it has read from a pipe that it was given cannot be read again".into()),
         };
         if let Some(hindrance) = hindrance {
             alert(format_args!("{failure}; it is not retried: {hindrance}"));
@@ -323,6 +334,9 @@ impl Supervisor {
             _ => "in place".into(),
         };
         let note = format!("{failure}; retry {} of {}, {how}", course.retried, course.retries);
+        if has_written {
+            alert("its standard output is a pipe, whose reader may get some of the output twice; a file would not");
+        }
         if let Some(line) = self.line.as_ref().filter(|_| remedy == Remedy::Requeue) {
             alert(note);
             _ = (!self.is_outside || line.scheduler.can_exclude(&line.allocation, &failure.node))
@@ -334,8 +348,13 @@ impl Supervisor {
             Ok(kept) => kept.into_iter().flatten().for_each(alert),
             Err(error) => return Ok((alert(format_args!("{failure}; {error:#}")), None).1),
         }
-        if failure.has(Trouble::OutOfSpace) || failure.has(Trouble::Broken) && remedy == Remedy::InPlace {
-            std::thread::sleep(RECUPERATION);
+        let needs_rest = failure.has(Trouble::OutOfSpace) || failure.has(Trouble::Broken) && remedy == Remedy::InPlace;
+        let until = Instant::now() + if needs_rest { RECUPERATION } else { self.record.chronicle.back_off() };
+        while Instant::now() < until && !self.is_interrupted(None) {
+            std::thread::sleep(PULSE[0]);
+        }
+        if self.is_interrupted(None) {
+            return Ok((alert(format_args!("{failure}; it is not retried, since it has been told to end")), None).1);
         }
         self.again(from.map(Checkpoint::id), note).map(|never| match never {})
     }

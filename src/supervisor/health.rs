@@ -27,7 +27,7 @@ const FAULTS: [i32; 7] =
 
 pub struct Health {
     /// These are as they were when the job began.
-    oom_kills: [u64; 2],
+    oom_kills: u64,
     corrupted: u64,
     links: BTreeSet<String>,
     fault: Mutex<Option<(Fault, Instant)>>,
@@ -41,12 +41,15 @@ fn count(path: impl AsRef<Path>, key: &str) -> u64 {
         .unwrap_or(0)
 }
 
-/// In this process's cgroup, and on the node.
-fn oom_kills() -> [u64; 2] {
-    let own = proc::memory_groups()
-        .into_iter()
-        .map(|(group, is_unified)| group.join(if is_unified { "memory.events" } else { "memory.oom_control" }));
-    [own.map(|file| count(file, "oom_kill")).sum(), count("/proc/vmstat", "oom_kill")]
+/// In this process's cgroup, which also counts those of a full node. Without one, on the node.
+fn oom_kills() -> u64 {
+    let file = |(group, is_unified): (PathBuf, bool)| {
+        group.join(if is_unified { "memory.events" } else { "memory.oom_control" })
+    };
+    count(
+        proc::memory_groups().into_iter().map(file).find(|file| file.exists()).unwrap_or("/proc/vmstat".into()),
+        "oom_kill",
+    )
 }
 
 /// The interfaces that have an address and a carrier, and the InfiniBand ports that are active.
@@ -188,11 +191,10 @@ impl Watch {
     /// What is wrong on this node that may have led to such a symptom.
     pub fn examine(&self, symptom: &Symptom) -> Vec<Finding> {
         let Health { oom_kills: before, corrupted, links: used, starved, .. } = &self.health;
-        let (now, is_killed) =
-            (oom_kills(), *symptom == Symptom::Killed(name_of(libc::SIGKILL)) || *symptom == Symptom::Vanished);
-        // A pool that has lost a worker ends with a status of its own. A kill elsewhere on the node tells less.
-        let is_out_of_memory = is_killed && now[1] > before[1]
-            || matches!(symptom, Symptom::Exit(_) | Symptom::Hang) && now[0] > before[0];
+        // A pool that has lost a worker ends with a status of its own, or waits for ever.
+        let may_be_killed = matches!(symptom, Symptom::Exit(_) | Symptom::Hang | Symptom::Vanished)
+            || *symptom == Symptom::Killed(name_of(libc::SIGKILL));
+        let is_out_of_memory = may_be_killed && oom_kills() > *before;
         let (full, directories) = match self.witness.try_lock() {
             Ok(witness) => (witness.lately_full(RECENT), witness.directories()),
             Err(_) => Default::default(),

@@ -9,6 +9,7 @@ mod failure;
 mod health;
 mod new_code;
 mod notices;
+mod pipes;
 mod pulse;
 mod ranks;
 mod save;
@@ -42,6 +43,7 @@ use ckpt_policy::recovery::{Failure, Outcome, Symptom};
 use ckpt_restart::end_descendants;
 use deadline::Deadline;
 use failure::Vigil;
+pub use pipes::Pipes;
 use schedule::Schedule;
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -90,6 +92,7 @@ struct Supervisor {
     line: Option<Arc<Line>>,
     deadline: Deadline,
     vigil: Vigil,
+    pipes: Pipes,
     is_outside: bool,
     is_experiment: bool,
     debugs: bool,
@@ -106,7 +109,7 @@ pub fn supervise(
 ) -> Result<u8> {
     let ((sender, events), lease) = (channel(), Arc::new(lease));
     _ = lease.running(supervised.job.keeper, supervised.job.top);
-    let facts = ranks::facts(&dir, &record, supervised.job.cpu_level);
+    let facts = ranks::facts(&dir, &record, supervised.job.cpu_level, cast.is_experiment);
     // The drain's thread must not take the job's signals.
     signals::hold_all()?;
     let vault = Vault::open(&dir, lease.clone(), &record, ledger, cast.from).inspect_err(|_| end_descendants())?;
@@ -123,9 +126,10 @@ pub fn supervise(
             spawn("requests", move || take_requests(&sockets.control, &listening))?;
             spawn("heartbeat", move || beat(&beating.0, &beating.1, &beating.2))?;
             let (checkpointer, segment, warned) = (Mutex::default(), record.segment, Mutex::default());
-            let vigil = Vigil::new(cast.from, record.course.retries);
+
             let mut supervisor = Supervisor {
-                vigil,
+                vigil: Vigil::new(cast.from),
+                pipes: cast.pipes,
                 is_outside: cast.is_outside,
                 is_experiment: cast.is_experiment,
                 debugs: cast.debugs,
@@ -249,7 +253,10 @@ impl Supervisor {
             };
             let Some((reason, asker)) = wanted else { continue };
             self.take_pulse();
-            self.vigil.look_at_input();
+            if reason == Reason::Interval && wake == due && self.vigil.is_doubtful() {
+                continue;
+            }
+            self.look_at_pipes();
             self.note(Outcome::Open);
             let began = Instant::now();
             let saved = self.save(reason, asker.as_ref());

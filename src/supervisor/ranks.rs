@@ -27,6 +27,7 @@ pub struct Cast {
     /// debugger is to have it.
     pub is_retry: bool,
     pub is_experiment: bool,
+    pub pipes: super::Pipes,
     pub debugs: bool,
 }
 
@@ -85,7 +86,7 @@ pub fn resumed_steps(
     Ok(board)
 }
 
-pub(super) fn facts(dir: &JobDir, record: &Record, cpu_level: Option<Level>) -> Facts {
+pub(super) fn facts(dir: &JobDir, record: &Record, cpu_level: Option<Level>, is_experiment: bool) -> Facts {
     Facts {
         dir: (&dir.path).into(),
         trust: dir.access.trust,
@@ -96,6 +97,6 @@ pub(super) fn facts(dir: &JobDir, record: &Record, cpu_level: Option<Level>) -> 
         moves: record.map(0).pairs(),
         began: record.began,
         attempt: record.attempts,
-        fences: record.course.retried < record.course.retries,
+        fences: record.course.retried < record.course.retries || is_experiment,
     }
 }

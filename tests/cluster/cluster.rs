@@ -34,7 +34,7 @@ impl Cluster {
         Self::around(Sandbox::new(), settings)
     }
 
-    fn around(sandbox: Sandbox, settings: &[&str]) -> Self {
+    pub fn around(sandbox: Sandbox, settings: &[&str]) -> Self {
         assert!(nix::unistd::geteuid().is_root(), "the cluster needs root: run `scripts/test --test cluster`");
         let mut cluster = Self { sandbox };
         fs::set_permissions(cluster.sandbox.path(".."), Permissions::from_mode(0o755)).unwrap();
@@ -112,10 +112,15 @@ impl Cluster {
         fs::read_dir(disk).unwrap().for_each(|entry| fs::remove_dir_all(entry.unwrap().path()).unwrap());
     }
 
-    /// Powers a node off for good.
+    /// Powers a node off, and it loses its disk.
     pub fn lose_node(&self, node: &str) {
         assert!(self.script("kill-node").arg(node).status().unwrap().success());
         self.wipe_disk(node);
+    }
+
+    /// Slurm learns of the loss now at the latest.
+    pub fn bring_back(&self, node: &str) {
+        assert!(self.script("start-node").arg(node).status().unwrap().success());
     }
 
     #[track_caller]

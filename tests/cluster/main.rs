@@ -6,9 +6,13 @@
 mod harness;
 
 mod batch;
+mod campaign;
 mod cluster;
 mod endings;
+mod faults;
 mod hooks;
+mod limit;
 mod losses;
 mod moves;
 mod recipes;
+mod workflows;

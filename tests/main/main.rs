@@ -16,6 +16,7 @@ mod memory;
 mod mpi;
 mod processes;
 mod real_programs;
+mod recovery;
 mod rollback;
 mod scripts;
 mod signals;

@@ -27,6 +27,8 @@ pub struct Inherited {
     pub outlet: Option<Outlet>,
     /// For a regular file that is not appended to: its offset and its state when it was given.
     pub(crate) start: Option<(u64, Stamp)>,
+    /// For one that is: its length then.
+    pub(crate) appended_at: Option<u64>,
 }
 
 /// The file that something outside the job forwards a stream to.
@@ -44,9 +46,12 @@ impl Inherited {
             let fd = unsafe { BorrowedFd::borrow_raw(number) };
             fcntl(fd, FcntlArg::F_GETFD).ok().filter(|flags| flags & FdFlag::FD_CLOEXEC.bits() == 0)?;
             let appends = fcntl(fd, FcntlArg::F_GETFL).ok()? & libc::O_APPEND != 0;
-            let file = fs::metadata(proc::own(&fd)).ok().filter(|file| file.is_file() && !appends);
-            let start = file.and_then(|file| Some((lseek(fd, 0, Whence::SeekCur).ok()? as u64, Stamp::of(&file))));
-            Some(fd.try_clone_to_owned().map(|fd| Self { number, fd, appends, outlet: None, start }))
+            let file = fs::metadata(proc::own(&fd)).ok().filter(Metadata::is_file);
+            let appended_at = file.as_ref().filter(|_| appends).map(Metadata::len);
+            let start = file
+                .filter(|_| !appends)
+                .and_then(|file| Some((lseek(fd, 0, Whence::SeekCur).ok()? as u64, Stamp::of(&file))));
+            Some(fd.try_clone_to_owned().map(|fd| Self { number, fd, appends, outlet: None, start, appended_at }))
         });
         Ok(inherited.collect::<Result<_, _>>()?)
     }
@@ -163,6 +168,7 @@ impl Resource for Stream {
                 appends,
                 outlet: None,
                 start: None,
+                appended_at: None,
             });
             return Ok(vec![(self.id, fd)]);
         }

@@ -213,7 +213,12 @@ pub fn put_back_outputs(
 }
 
 /// For a job that starts again: puts the files that it was given back to where they were.
-pub fn rewind_streams(streams: &[Inherited], aside: &mut Aside) -> Result<()> {
+pub fn rewind_streams(streams: &[Inherited], aside: &mut Aside, notes: &mut Vec<String>) -> Result<()> {
+    for stream in streams.iter().filter(|stream| stream.number != 2) {
+        let (Some(then), path) = (stream.appended_at, fs::read_link(proc::own(&stream.fd))?) else { continue };
+        let added = path.metadata().map_or(0, |now| now.len().saturating_sub(then));
+        notes.extend((added > 0).then(|| crate::journal::repeated(&path, added)));
+    }
     for (stream, (offset, then)) in streams.iter().filter_map(|stream| Some((stream, stream.start?))) {
         let (path, writes) = (
             fs::read_link(proc::own(&stream.fd))?,

@@ -126,9 +126,9 @@ impl Mapping {
         // Memory that the kernel may drop at any time is saved as dropped.
         let has_pages = !area.shared && !area.has("dp") && (area.private_bytes > 0 || area.has("gu") || area.has("ht"));
         let Pages { private, guards } = if has_pages { page_map.pages(area.span)? } else { Pages::default() };
-        // Memory that has been mapped since in the place of a range lacks its mark.
-        let kept =
-            (area.has("dd") && !area.shared && !excluded.is_empty()).then(|| area.span.without(excluded.to_vec()));
+        // Memory that has been mapped since in the place of a range lacks its marks.
+        let kept = (area.has("dd") && area.has("sr") && !area.shared && !excluded.is_empty())
+            .then(|| area.span.without(excluded.to_vec()));
         let is_excluded = kept.as_ref().is_some_and(Vec::is_empty);
         let private = if kept.is_some() {
             private.into_iter().flat_map(|span| span.without(excluded.to_vec())).collect()

@@ -186,7 +186,9 @@ impl Witness {
         if let Some(dir) =
             path.parent().filter(|dir| self.written_in.len() < DIRECTORIES && !self.written_in.contains(*dir))
         {
-            self.written_in.insert(dir.to_owned());
+            // Failing to write where it never could says nothing of a file system's health.
+            let is_read_only = nix::unistd::access(dir, nix::unistd::AccessFlags::W_OK) == Err(nix::Error::EROFS);
+            self.written_in.extend((!is_read_only).then(|| dir.to_owned()));
         }
         self.unsynced.extend(path.ancestors().take(2).map(Path::to_owned));
         if self.is_scratch(path) && path.symlink_metadata().is_err() {

@@ -20,7 +20,7 @@ pub static PULSE: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 static OWNER: &AtomicU64 = &PULSE[0];
 /// How many threads are in calls that they make without it.
 pub static OUTSIDE: &AtomicU64 = &PULSE[1];
-/// Counts messages and finished calls of that kind.
+/// Counts messages, completed requests and finished calls of that kind.
 pub static DONE: &AtomicU64 = &PULSE[2];
 /// How many threads wait for it.
 static WANTED: AtomicU32 = AtomicU32::new(0);

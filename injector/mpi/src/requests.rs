@@ -196,6 +196,7 @@ impl Mpi {
             Work::Send(transfer, Mode::Synchronous) => self.mail.matched(&transfer),
             _ => {}
         }
+        crate::gate::count(crate::gate::DONE, 1);
         if !is_persistent {
             self.let_go(index);
         }

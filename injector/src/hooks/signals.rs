@@ -167,7 +167,7 @@ pub extern "C" fn on_signal(signal: i32, info: &mut libc::siginfo_t, context: u6
         // The supervisor wants a checkpoint first.
         } else if is_fatal(signal) && info.si_code == libc::SI_USER && info.si_pid() != getpid() {
             let notice = Notice { kind: TERMINATE, detail: info.si_pid(), directories: [0; 2] };
-            if STATE.mpi.load(Relaxed) == SHIMMED {
+            if STATE.mpi.load(Relaxed) == SHIMMED || crate::calls::has_liaison() {
                 if is_taken_over(DEFER, info) {
                     return 0;
                 }

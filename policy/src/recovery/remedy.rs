@@ -1,9 +1,11 @@
 //! The smallest step that can get a job past its last failure.
 
 use super::{Cause, Chronicle, Symptom, Trouble};
+use std::time::Duration;
 
 /// A failure that has come so many times in a row, with nothing left to vary, will go on coming.
 const HOPELESS: usize = 3;
+const BACK_OFF: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Remedy {
@@ -24,6 +26,12 @@ pub trait Means {
 }
 
 impl Chronicle {
+    /// How long to wait before the next attempt. A program that exits may have found a server down.
+    pub fn back_off(&self) -> Duration {
+        let exits = self.streak().iter().filter(|(_, failure)| matches!(failure.symptom, Symptom::Exit(_))).count();
+        BACK_OFF * exits.saturating_sub(1).min(HOPELESS) as u32
+    }
+
     pub fn remedy(&self, means: &impl Means) -> Remedy {
         let (streak, cause) = (self.streak(), self.verdict().cause);
         let Some((place, last)) = streak.first() else { return Remedy::None };

@@ -76,6 +76,17 @@ fn a_crash_that_an_older_checkpoint_cures_is_no_bug() {
 }
 
 #[test]
+fn exits_that_pass_are_an_outage() {
+    let mut chronicle = Chronicle::default();
+    for node in ["n1", "n2"] {
+        add(&mut chronicle, node, [0, 30], Outcome::Failed(Failure::new(Symptom::Exit(1), node.into())));
+    }
+    assert!(chronicle.back_off() > Duration::ZERO);
+    add(&mut chronicle, "n2", [0, 60], Outcome::Finished);
+    assert_eq!(chronicle.verdict().cause, Cause::System);
+}
+
+#[test]
 fn a_flaky_bug_is_named_and_does_not_end_the_retries() {
     let mut chronicle = Chronicle::default();
     add(&mut chronicle, "n1", [0, 30], crash("n1"));

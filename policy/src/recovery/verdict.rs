@@ -94,6 +94,11 @@ impl Chronicle {
         let has_moved = survivor.is_some_and(|survivor| !survivor.nodes.contains(&last.node));
         let went_back = survivor.is_some_and(|survivor| survivor.position < failed.position)
             && self.streak().len() == related.len();
+        let is_placed = matches!(last.symptom, Symptom::Fault(_)) && last.place.is_some();
+        // One bad node can make any of its peers give up.
+        let has_followed = is_placed
+            || related.iter().all(|(_, other)| other.rank == last.rank)
+            || related.iter().any(|(other, _)| self.attempts[*other].nodes != failed.nodes);
         let (cause, reason, next_step) = match last.plain_cause() {
             Some(Cause::Resources) => (Cause::Resources, None, shortage(last)),
             Some(cause) => (cause, None, CARRY_ON),
@@ -114,6 +119,12 @@ impl Chronicle {
             ),
             None if matches!(last.symptom, Symptom::NoRestart(_)) => {
                 (Cause::System, Some("a later restart has worked"), CARRY_ON)
+            }
+            None if survivor.is_some() && !is_placed => {
+                (Cause::System, Some("it has passed, like an outage of something that the job uses"), CARRY_ON)
+            }
+            None if nodes.len() > 1 && !has_followed => {
+                (Cause::Unknown, Some("other ranks have failed each time, on the same nodes"), RERUN_ELSEWHERE)
             }
             None if nodes.len() > 1 => (Cause::Program, Some("it has come back on other hardware"), DEBUG),
             None if failed.is_in_cluster => {

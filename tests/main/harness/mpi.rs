@@ -94,7 +94,8 @@ pub fn ranks_survive_crashes(sandbox: &Sandbox, command: &str, ranks: u32) {
     // This tells a fault of the program, or of the library, from a fault of the checkpointer.
     let native = Sandbox::new();
     fs::hard_link(sandbox.path("job"), native.path("job")).unwrap();
-    let mut job = Job::start(&native, command);
+    // MPICH's launcher fails if its input ends just as its ranks do.
+    let mut job = Job::start(&native, &format!("{command} < /dev/null"));
     job.advance();
     job.complete();
 

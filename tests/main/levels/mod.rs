@@ -137,7 +137,7 @@ fn a_restart_heals_the_local_copy_and_verify_heals_either() {
     let sandbox = Sandbox::with_heap();
     let mut job = two_levels(&sandbox, "./job 8");
     job.stop();
-    let (local, shared) = ("local/*/*/*/top/packs/*.pack", "ck/packs/*.pack");
+    let (local, shared) = ("local/*/*/*/*/top/packs/*.pack", "ck/packs/*.pack");
     damage(&sandbox, local);
     job.restart();
     sandbox.succeed("ckpt flush ck");
@@ -147,7 +147,7 @@ fn a_restart_heals_the_local_copy_and_verify_heals_either() {
         damage(&sandbox, packs);
         sandbox.succeed("ckpt verify ck").says("has been healed");
     }
-    sandbox.succeed("sh -c 'rm ck/packs/* && truncate -s 10 local/*/*/*/top/manifests/1.manifest'");
+    sandbox.succeed("sh -c 'rm ck/packs/* && truncate -s 10 local/*/*/*/*/top/manifests/1.manifest'");
     sandbox.succeed("ckpt verify ck").says("has been healed");
     assert!([mebibytes(&sandbox, "ck"), mebibytes(&sandbox, "local")].iter().all(|size| (8..12).contains(size)));
     sandbox.succeed(&format!("sh -c 'truncate -s 1M {shared} {local}'"));
