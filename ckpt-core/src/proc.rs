@@ -136,6 +136,8 @@ pub struct Area {
     pub name: PathBuf,
     /// Bytes of private pages, in memory or in swap. This and what follows are only in `smaps`.
     pub private_bytes: u64,
+    /// Bytes of pages that another process maps too.
+    pub common_bytes: u64,
     pub key: u8,
     flags: String,
 }
@@ -187,6 +189,8 @@ pub fn areas(task: Pid, file: &str) -> Result<Vec<Area>> {
             [&b"Anonymous:"[..], b"Swap:", b"Private_Hugetlb:"].iter().find_map(|key| line.strip_prefix(*key))
         {
             area.private_bytes += number(rest).unwrap_or(0) << 10;
+        } else if let Some(rest) = line.strip_prefix(b"Shared_") {
+            area.common_bytes += rest.splitn(2, |byte| *byte == b':').nth(1).and_then(number).unwrap_or(0) << 10;
         } else if let Some(rest) = line.strip_prefix(b"ProtectionKey:") {
             area.key = number(rest).unwrap_or(0) as u8;
         } else if let Some(rest) = line.strip_prefix(b"VmFlags:") {

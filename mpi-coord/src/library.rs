@@ -41,4 +41,7 @@ pub enum FromLibrary {
     /// MPI has been finalized.
     #[n(3)]
     Finished,
+    /// The program is about to end the job, with this status.
+    #[n(4)]
+    Aborting(#[n(0)] u8),
 }

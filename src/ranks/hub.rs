@@ -69,6 +69,11 @@ impl Hub {
         (self.upward)(Up::News(self.greeting.step, news));
     }
 
+    /// Of this supervisor's own rank. It `is_fatal` if the others cannot end well without it.
+    pub fn death(&self, failure: recovery::Failure, status: u8, is_fatal: bool) -> News {
+        News::Died(recovery::Failure { rank: Some(self.greeting.rank), ..failure }, status, is_fatal)
+    }
+
     pub fn tell_when_library_is_ready(&self, news: News) {
         lock(&self.inner).postponed = Some(news);
     }
@@ -268,6 +273,14 @@ impl Hub {
                     inner.relay.report(number, wave, Report { tally, ..Report::default() })
                 }),
                 FromLibrary::Failed(text) => news(News::Failed(Failure::plain(text))),
+                FromLibrary::Aborting(status) => {
+                    let failure = recovery::Failure::new(Symptom::Exit(status), crate::job::owner::node());
+                    news(self.death(
+                        recovery::Failure { place: Some("by aborting MPI".into()), ..failure },
+                        status,
+                        true,
+                    ))
+                }
                 FromLibrary::Finished => {
                     inner.unfinalized -= 1;
                     break;

@@ -368,11 +368,7 @@ impl Rank {
             && !watch.is_terminating()
             && lock(&watch.relayed).is_none_or(|(_, when)| when.elapsed() > HOLD)
         {
-            let (mut failure, shown) =
-                (watch.symptom(Some(status)), status.code().unwrap_or(128 + status.signal().unwrap_or(0)));
-            failure.findings.extend(watch.examine(&failure.symptom));
-            failure.rank = Some(member.rank);
-            member.hub.tell(News::Died(failure, shown as u8, status.code().filter(is_orderly).is_none()));
+            watch.report_death(status, status.code().filter(is_orderly).is_none());
         }
         match status.code().filter(is_orderly) {
             Some(code) => {

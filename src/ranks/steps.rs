@@ -82,7 +82,7 @@ pub struct Casualty {
     pub step: StepId,
     /// Whether the other ranks cannot end well without it.
     pub is_fatal: bool,
-    heard: Instant,
+    pub heard: Instant,
 }
 
 impl Casualty {
@@ -90,7 +90,7 @@ impl Casualty {
     fn gives_way_to(&self, other: &Self) -> bool {
         let weight = |casualty: &Self| match casualty.failure.symptom {
             _ if !casualty.failure.findings.is_empty() => 2,
-            Symptom::Exit(_) | Symptom::Vanished => 0,
+            Symptom::Exit(_) | Symptom::Vanished if casualty.failure.place.is_none() => 0,
             _ => 1,
         };
         self.heard.elapsed() < Duration::from_secs(1) && weight(other) > weight(self)
@@ -198,7 +198,8 @@ impl Steps {
                 }
                 Up::News(step, News::Died(failure, status, is_fatal)) => {
                     let dead = Casualty { failure, status, step, is_fatal, heard: Instant::now() };
-                    if casualty.as_ref().is_none_or(|first| first.gives_way_to(&dead)) {
+                    // Step 0 is a lone process of the job itself, whose script may carry on.
+                    if step != 0 && casualty.as_ref().is_none_or(|first| first.gives_way_to(&dead)) {
                         (*casualty, _) = (Some(dead), events.send(Event::Casualty));
                     }
                 }

@@ -130,10 +130,21 @@ impl Supervisor {
         let used =
             Some(self.steps.board().nodes.clone()).filter(|nodes| !nodes.is_empty()).unwrap_or_else(|| [node()].into());
         let nodes = used.iter().take(NODES).chain(used.iter().skip(NODES).filter(has_failed)).cloned().collect();
+        // A launcher takes its time over ending the other ranks.
+        let since_death = self
+            .steps
+            .board()
+            .casualty
+            .as_ref()
+            .filter(|dead| dead.is_fatal && matches!(outcome, Outcome::Failed(_)))
+            .map(|dead| dead.heard.elapsed());
         if let Some(attempt) = chronicle.attempts.last_mut() {
             attempt.is_in_cluster |= used.len() > 1;
-            (attempt.ran, attempt.nodes, attempt.outcome) =
-                (attempt.began.elapsed().unwrap_or_default(), nodes, outcome);
+            (attempt.ran, attempt.nodes, attempt.outcome) = (
+                attempt.began.elapsed().unwrap_or_default().saturating_sub(since_death.unwrap_or_default()),
+                nodes,
+                outcome,
+            );
         }
     }
 
@@ -197,6 +208,11 @@ impl Supervisor {
         }
         let acts = (self.may_retry() || self.is_experiment || hang.is_some()) && !self.is_interrupted(None);
         silent.or(dead).or(hang.map(|failure| (failure, killed))).filter(|_| acts)
+    }
+
+    pub(super) fn has_dying_step(&self) -> bool {
+        let board = self.steps.board();
+        board.casualty.as_ref().is_some_and(|casualty| casualty.is_fatal && board.steps.contains_key(&casualty.step))
     }
 
     /// Whether the job's user has had it ended.

@@ -9,6 +9,7 @@ use ckpt_policy::recovery::{Failure, Finding, Symptom, Trouble};
 use ckpt_storage::Errand;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
@@ -68,6 +69,10 @@ fn links() -> BTreeSet<String> {
         .map(|interface| interface.interface_name)
         .chain(active.map(|port| port.display().to_string()))
         .collect()
+}
+
+fn out_of_memory() -> Finding {
+    Finding { trouble: Trouble::OutOfMemory, text: "the kernel has killed a process for lack of memory".into() }
 }
 
 fn name_of(signal: i32) -> String {
@@ -145,10 +150,11 @@ impl Watch {
     pub fn symptom(&self, status: Option<ExitStatus>) -> Failure {
         let Some(status) = status else { return Failure::new(Symptom::Killed(name_of(libc::SIGKILL)), node()) };
         let signal = status.signal().or(status.code().filter(|code| (129..=159).contains(code)).map(|code| code - 128));
-        let fault = lock(&self.health.fault)
-            .take()
-            .filter(|(fault, when)| when.elapsed() < RECENT && signal.is_none_or(|signal| signal == fault.signal));
-        let fault = fault.map(|(fault, _)| fault);
+        let last = lock(&self.health.fault);
+        let is_its = |(fault, when): &&(Fault, Instant)| {
+            when.elapsed() < RECENT && signal.is_none_or(|signal| signal == fault.signal)
+        };
+        let fault = last.as_ref().filter(is_its).map(|(fault, _)| fault);
         let symptom = match (&fault, signal) {
             (Some(fault), _) if fault.crash.is_own != 0 => Symptom::Fault(name_of(fault.signal)),
             (Some(fault), _) => Symptom::Killed(name_of(fault.signal)),
@@ -188,6 +194,31 @@ impl Watch {
         }
     }
 
+    /// Tells the first supervisor how this one's rank has ended.
+    pub fn report_death(&self, status: ExitStatus, is_fatal: bool) {
+        let mut failure = self.symptom(Some(status));
+        failure.findings.extend(self.examine(&failure.symptom));
+        let shown = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
+        self.hub.tell(self.hub.death(failure, shown as u8, is_fatal));
+    }
+
+    /// The process waits meanwhile. Once a rank is dead, its launcher may kill this supervisor before it can speak.
+    pub(super) fn hear_of_crash(&self, process: Pid, fault: Fault) {
+        let signal = fault.signal;
+        self.health.crashing(fault);
+        if self.steps.is_none() && self.hub.libraries().iter().any(|(other, _)| *other == process) {
+            self.report_death(ExitStatus::from_raw(signal), true);
+        }
+    }
+
+    /// The link to a process's MPI library has ended. For the same reason, this does not wait for its status.
+    pub(super) fn hear_of_lost_library(&self) {
+        if self.hub.has_unfinalized_library() && oom_kills() > self.health.oom_kills {
+            let failure = Failure { findings: vec![out_of_memory()], ..self.symptom(None) };
+            self.hub.tell(self.hub.death(failure, 128 + libc::SIGKILL as u8, true));
+        }
+    }
+
     /// What is wrong on this node that may have led to such a symptom.
     pub fn examine(&self, symptom: &Symptom) -> Vec<Finding> {
         let Health { oom_kills: before, corrupted, links: used, starved, .. } = &self.health;
@@ -201,8 +232,7 @@ impl Watch {
         };
         let down = if used.is_empty() { BTreeSet::new() } else { used - &links() };
         let findings = [
-            is_out_of_memory
-                .then(|| (Trouble::OutOfMemory, "the kernel has killed a process for lack of memory".into())),
+            is_out_of_memory.then(out_of_memory).map(|Finding { trouble, text }| (trouble, text)),
             lock(starved)
                 .filter(|when| when.elapsed() < RECENT)
                 .map(|_| (Trouble::OverLimit, "it has been refused memory under `ulimit -v` or `-d`".into())),

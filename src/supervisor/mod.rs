@@ -150,7 +150,9 @@ pub fn supervise(
                 Err(error)
                     if !error.is::<Again>()
                         && supervisor.may_retry()
-                        && (cast.is_retry || supervisor.steps.board().casualty.is_some()) =>
+                        && (cast.is_retry
+                            || supervisor.line.as_ref().is_some_and(|line| line.allocation.is_rerun)
+                            || supervisor.steps.board().casualty.is_some()) =>
                 {
                     return supervisor.not_restarted(&error);
                 }
@@ -379,7 +381,7 @@ impl Supervisor {
     }
 
     fn failed(&mut self, error: &anyhow::Error, reason: Reason) {
-        if reason == (Reason::Asked { stop: false }) || self.watch.job.is_running() {
+        if reason == (Reason::Asked { stop: false }) || self.watch.job.is_running() && !self.has_dying_step() {
             alert(format_args!("cannot checkpoint: {error:#}; the job runs on"));
         }
         match reason {

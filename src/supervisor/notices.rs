@@ -72,7 +72,10 @@ fn give_shim(process: Pid, number: i32) {
 
 fn serve_link(kind: u32, socket: OwnedFd, process: Pid, watch: &Watch) {
     match &watch.steps {
-        _ if kind == LIBRARY => watch.hub.serve_library(Link::new(socket), process),
+        _ if kind == LIBRARY => {
+            watch.hub.serve_library(Link::new(socket), process);
+            watch.hear_of_lost_library();
+        }
         Some(steps) => {
             // The stand-in goes on waiting, since the lines after it would act on half-done work.
             let held = socket.try_clone();
@@ -134,7 +137,7 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
                 }
                 Some((notice, rest)) if notice.kind == CRASH => {
                     _ = Crash::read_from_prefix(rest)
-                        .map(|(crash, _)| watch.health.crashing(Fault::examine(peer.pid, notice.detail, crash)))
+                        .map(|(crash, _)| watch.hear_of_crash(peer.pid, Fault::examine(peer.pid, notice.detail, crash)))
                 }
                 Some((notice, _)) if notice.kind == STARVED => watch.health.starving(),
                 Some((notice, _)) if notice.kind == SHIM => give_shim(peer.pid, notice.detail),

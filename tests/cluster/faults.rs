@@ -10,9 +10,12 @@ use serde_json::Value;
 
 use crate::batch::{await_end, sbatch, show};
 use crate::cluster::Cluster;
-use crate::harness::{Mpi, Sandbox, places, wait_for};
+use crate::harness::{Mpi, Sandbox, comes_true, places, wait_for};
 
 const NODES: [&str; 3] = ["n1", "n2", "n3"];
+/// A flaky job is longer, so that its bug strikes about five times.
+const STEPS: usize = 200;
+const FLAKY_STEPS: usize = 600;
 const CRASHES: [&str; 5] = ["segv", "divide", "abort", "exit", "mpi-abort"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,8 +65,8 @@ impl Range {
         let sandbox = Mpi::OpenMpi.sandbox("tests/jobs/mpi/victim.c");
         sandbox.succeed("mkdir disk");
         sandbox.succeed("mount -t tmpfs -o size=8m tmpfs disk");
-        let expected = sandbox.succeed(&format!("{} ./job log", Mpi::OpenMpi.launcher(3))).stdout;
-        assert_eq!(expected.lines().count(), 20);
+        let expected = sandbox.succeed(&format!("{} ./job {FLAKY_STEPS} log", Mpi::OpenMpi.launcher(3))).stdout;
+        assert_eq!(expected.lines().count(), FLAKY_STEPS / 10);
         Self { disk: sandbox.path("disk"), cluster: Cluster::around(sandbox, &[]), expected }
     }
 
@@ -84,33 +87,33 @@ impl Range {
         let launcher = *["srun --mpi pmix", "mpirun.openmpi"].choose(random).unwrap();
         let (stays, local) =
             (["", "--no-kill"].choose(random).unwrap(), ["", "--local-dir /run/scratch"].choose(random).unwrap());
+        let steps = if fault == Fault::FlakyBug { FLAKY_STEPS } else { STEPS };
+        let limit = if fault == Fault::MemoryLimit { "ulimit -S -d 400000" } else { "" };
         let line = format!(
-            "ckpt-run -d ck -i 1s --retries 30 --hang-timeout 10s {local} -- {launcher} ./job {} {planted}",
+            "{limit}\nckpt-run -d ck -i 1s --retries 30 --hang-timeout 8s {local} -- {launcher} ./job {steps} {} {planted} > result",
             log.display()
         );
         let id = sbatch(&sandbox, &format!("--nodes 3 --ntasks 3 {stays}"), &line);
         let done = if planted.is_empty() { self.inject(fault, &sandbox, (step, rank), random) } else { String::new() };
-        // A flaky job may need longer than one wait lasts.
-        let mut attempts = 0;
-        while fault == Fault::FlakyBug
-            && attempts < 30
-            && ["PENDING", "RUNNING"].contains(&&*show(&sandbox, &id, "JobState"))
-        {
-            wait_for("a retry or the end", || {
-                sandbox.read("errors").matches("; retry").count() > attempts
-                    || show(&sandbox, &id, "EndTime") != "Unknown" && show(&sandbox, &id, "JobState") != "RUNNING"
-            });
-            attempts += 1;
+        // The retries together may take longer than one wait lasts.
+        for retries in 0..30 {
+            let has_ended = || !["PENDING", "RUNNING", "COMPLETING"].contains(&&*show(&sandbox, &id, "JobState"));
+            let has_retried = || sandbox.read("errors").matches("; retry").count() > retries;
+            if !comes_true(|| has_retried() || has_ended()) || !has_retried() {
+                break;
+            }
         }
+        sandbox.run(&format!("scancel {id}"));
         let (ending, logged) = (await_end(&sandbox, &id), fs::read_to_string(&log).unwrap_or_default());
         let logged: String = logged.lines().map(|line| format!("{}\n", line.trim_end())).collect();
         _ = fs::remove_file(log);
         self.cluster.await_idle();
-        let (out, diagnosis) = (sandbox.read("out"), sandbox.ask("diagnose ck"));
+        let (out, diagnosis) = (sandbox.read("result"), sandbox.ask("diagnose ck"));
+        let expected: String = self.expected.split_inclusive('\n').take(steps / 10).collect();
         Findings {
-            has_finished_rightly: ending == "COMPLETED 0:0" && out == self.expected && logged == self.expected,
+            has_finished_rightly: ending == "COMPLETED 0:0" && out == expected && logged == expected,
             story: format!(
-                "{fault:?} {seed}: {done} {stays} {line}\n{ending}, {} and {} lines\n{}{diagnosis:#}",
+                "{fault:?} {seed}: {done} {stays} {line}\n{ending}, {} and {} lines\n{}{diagnosis}",
                 out.lines().count(),
                 logged.lines().count(),
                 sandbox.read("errors")
@@ -126,16 +129,11 @@ impl Range {
                 sandbox.read("errors").contains(words)
             })
         };
-        wait_for("the job to get on", || sandbox.read("out").lines().count() >= step / 15);
+        wait_for("the job to get on", || sandbox.read("result").lines().count() >= step / 15);
         sleep(Duration::from_millis(random.random_range(0..300)));
         let (node, pid) = places(sandbox).swap_remove(rank);
         let signal = |name: &str| {
             (self.cluster.administer_on(&node, &format!("kill -s {name} {pid}")), format!("SIG{name} to rank {rank}")).1
-        };
-        let for_a_while = |flag: &str| {
-            sandbox.write(flag, "");
-            await_words("; retry");
-            sandbox.remove(flag);
         };
         match fault {
             Fault::Kill => return signal(["KILL", "KILL", "SEGV", "BUS", "ABRT"].choose(random).unwrap()),
@@ -150,8 +148,11 @@ impl Range {
                 await_words("; retry");
                 fs::remove_file(self.disk.join("ballast")).unwrap();
             }
-            Fault::MemoryLimit => for_a_while("limited"),
-            Fault::OutOfMemory => for_a_while("greedy"),
+            Fault::MemoryLimit | Fault::OutOfMemory => {
+                sandbox.write("greedy", "");
+                await_words("; retry");
+                sandbox.remove("greedy");
+            }
             Fault::BadNode | Fault::Bug | Fault::Deadlock | Fault::FlakyBug => unreachable!("these are planted"),
         }
         format!("on {node}")

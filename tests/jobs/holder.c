@@ -1,6 +1,8 @@
 /* holder: threads that keep two counts equal outside their holds, and hooks that count themselves. */
 #include "stages.h"
 
+#include <ckpt.h>
+
 enum { THREADS = 3 };
 static volatile long counts[THREADS][2];
 static atomic_int hooks[3];

@@ -1,10 +1,10 @@
 //! Brings contents back from the store, verified, on all cores.
 
 use super::save::read_window;
-use super::{Content, ContentId, Extent, Kind, Meter, Window, parallel};
+use super::{Buffer, Content, ContentId, Extent, Kind, Meter, Window, parallel};
 use crate::types::{HUGE_PAGE, Span};
 use anyhow::{Context, Result};
-use ckpt_storage::{CHUNK_BYTES, Reader};
+use ckpt_storage::Reader;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
@@ -64,21 +64,17 @@ impl<'a> Loader<'a> {
             return Ok(false);
         }
         let windows = Window::covering(spans);
-        parallel::each(
-            windows.chunks(8),
-            parallel::cores(),
-            || vec![0; CHUNK_BYTES],
-            |buffer, batch| {
-                for window in batch {
-                    read_window(file, *window, length, &mut buffer[..window.bytes()])?;
-                    let window = window.without_zeros(buffer);
-                    let extent = (window.pages != 0)
-                        .then(|| Extent { window, chunk: self.reader.id_of(&buffer[..window.bytes()]) });
-                    _ = found.lock().map(|mut found| found.extend(extent));
-                }
-                Ok(())
-            },
-        )?;
+        parallel::each(windows.chunks(8), parallel::cores(), Buffer::default, |buffer, batch| {
+            for window in batch {
+                let buffer = buffer.for_window(*window);
+                read_window(file, *window, length, buffer)?;
+                let window = window.without_zeros(buffer);
+                let extent =
+                    (window.pages != 0).then(|| Extent { window, chunk: self.reader.id_of(&buffer[..window.bytes()]) });
+                _ = found.lock().map(|mut found| found.extend(extent));
+            }
+            Ok(())
+        })?;
         let mut found = found.into_inner()?;
         found.sort_by_key(|extent| extent.window);
         Ok(found == content.extents)

@@ -120,6 +120,19 @@ impl Window {
     }
 }
 
+/// Room for one window. It is aligned as pages are, since AMD's processors copy at half speed to a place that lies a few
+/// bytes further into its page than the source does, as `malloc`'s large blocks do.
+#[derive(Default)]
+struct Buffer(Vec<u8>);
+
+impl Buffer {
+    fn for_window(&mut self, window: Window) -> &mut [u8] {
+        self.0.resize(self.0.len().max(window.bytes() + PAGE_BYTES), 0);
+        let start = self.0.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
+        &mut self.0[start..][..window.bytes()]
+    }
+}
+
 impl Content {
     pub fn bytes(&self) -> u64 {
         self.extents.iter().map(|extent| extent.window.bytes() as u64).sum()

@@ -1,12 +1,15 @@
 //! Reads memory and files, and puts them in the store on all cores.
 
-use super::{Content, ContentId, Extent, Kind, Meter, PAGE_BYTES, Staging, Window, parallel};
+use super::{Buffer, Content, ContentId, Extent, Kind, Meter, PAGE_BYTES, Staging, Window, parallel};
 use crate::files::Stamp;
 use crate::proc::Memory;
 use crate::types::Span;
 use anyhow::{Context, Result, bail};
-use ckpt_storage::{CHUNK_BYTES, ChunkId, WriteLane, Writer};
+use ckpt_storage::{ChunkId, WriteLane, Writer};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 use std::fs::{self, File};
+use std::io::IoSliceMut;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,7 +21,8 @@ const BATCH: usize = 8;
 
 pub enum Origin {
     /// Private pages. With `over_file`, a page of zeros is kept, since it hides the file's own.
-    Memory { memory: Arc<Memory>, over_file: bool },
+    /// A `sole_owner` is read with one copy instead of two, by a call that would unshare pages which a fork has left shared.
+    Memory { memory: Arc<Memory>, sole_owner: Option<Pid>, over_file: bool },
     /// A file that can only be reached through a mapping, whose offset 0 is at `address`. Pages past its end fail.
     Mapping { memory: Arc<Memory>, address: u64 },
     /// The first `length` bytes of a file that the job may change as soon as it runs.
@@ -56,7 +60,7 @@ pub struct Saver<'a> {
 /// One thread's tools.
 struct Lane<'a> {
     store: WriteLane<'a>,
-    buffer: Vec<u8>,
+    buffer: Buffer,
     open: Option<(usize, File)>,
 }
 
@@ -152,10 +156,10 @@ impl<'a> Saver<'a> {
     }
 
     fn read_and_store(&self, pieces: &mut [Piece], threads: usize) -> Result<()> {
-        let lane = || Lane { store: self.writer.lane(), buffer: vec![0; CHUNK_BYTES], open: None };
+        let lane = || Lane { store: self.writer.lane(), buffer: Buffer::default(), open: None };
         parallel::each(pieces.chunks_mut(BATCH), threads, lane, |lane, batch| {
             batch.iter_mut().try_for_each(|piece| {
-                let bytes = &mut lane.buffer[..piece.window.bytes()];
+                let bytes = lane.buffer.for_window(piece.window);
                 self.read(piece, bytes, &mut lane.open)?;
                 self.store(piece, bytes, &mut lane.store)
             })
@@ -172,6 +176,7 @@ impl<'a> Saver<'a> {
             read_window(&open.insert((piece.source, file)).1, piece.window, length, bytes)
         };
         match &source.origin {
+            Origin::Memory { sole_owner: Some(process), .. } if read_directly(*process, piece.window, bytes) => Ok(()),
             Origin::Memory { memory, .. } => piece.window.runs().try_for_each(|(address, place)| {
                 memory
                     .0
@@ -212,6 +217,13 @@ impl<'a> Saver<'a> {
         };
         Ok(())
     }
+}
+
+/// Some sites deny the call, and it cannot read all kinds of page.
+fn read_directly(process: Pid, window: Window, bytes: &mut [u8]) -> bool {
+    let runs: Vec<_> =
+        window.runs().map(|(address, place)| RemoteIoVec { base: address as usize, len: place.len() }).collect();
+    process_vm_readv(process, &mut [IoSliceMut::new(bytes)], &runs) == Ok(window.bytes())
 }
 
 /// Pairs batches of pieces with their places in the staging area, for as far as that goes.

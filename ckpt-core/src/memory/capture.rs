@@ -163,7 +163,9 @@ impl Mapping {
         };
         let content = (!private.is_empty()).then(|| {
             let content = capture.saver.content(Kind::Stored);
-            let origin = Origin::Memory { memory: remote.memory.clone(), over_file: backing != Backing::Anonymous };
+            let sole_owner = (area.common_bytes == 0 && area.protection & libc::PROT_READ != 0).then_some(remote.pid);
+            let origin =
+                Origin::Memory { memory: remote.memory.clone(), sole_owner, over_file: backing != Backing::Anonymous };
             capture.saver.add(content, origin, &private);
             content
         });

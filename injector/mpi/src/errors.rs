@@ -82,6 +82,7 @@ impl Mpi {
 
     /// Ends the job as the library does for an error.
     pub fn abort(&self, call: &str, code: i32) {
+        crate::helper::announce_abort(code);
         eprintln!("{call} has failed on rank {}: {}", self.rank, self.describe(code));
         let world = self.real(Kind::Comm, dialect().world);
         real!(self, Comm_set_errhandler, world, self.real(Kind::Errhandler, dialect().fatal));

@@ -39,6 +39,12 @@ fn send(message: &FromLibrary) {
     _ = lock(&OUTBOX).as_mut().map(|outbox| outbox.send(message));
 }
 
+/// The launcher is about to kill every rank with its supervisor, so the word is given a moment to get out.
+pub fn announce_abort(code: i32) {
+    send(&FromLibrary::Aborting(code as u8));
+    std::thread::sleep(Duration::from_millis(50));
+}
+
 /// Returns when MPI runs in a guest, or the library has been left to run by itself.
 ///
 /// The thread is no thread of Rust's: that would take the linker's lock, which a constructor that starts MPI holds.

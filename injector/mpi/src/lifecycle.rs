@@ -71,6 +71,11 @@ pub fn finalize(_: &'static Function, _: &Args) -> Outcome {
     Ok(deleted.into_iter().find_map(Result::err).map_or(0, |fault| fault.code()).into())
 }
 
+pub fn abort(function: &'static Function, args: &Args) -> Outcome {
+    helper::announce_abort(args[1].int());
+    crate::calls::local(function, args)
+}
+
 pub fn initialized(_: &'static Function, args: &Args) -> Outcome {
     answer(args[0], MAIN_THREAD.get().is_some())
 }

@@ -103,7 +103,7 @@ fn handler(name: &str) -> Option<Handler> {
         files: open_file delete_file resize_file set_view get_view get_amode io all_io register_datarep;
         fortran: to_fortran from_fortran;
         general: start_general complete_general general_in_fortran;
-        lifecycle: init finalize initialized finalized query_thread is_thread_main wtime wtick add_addresses control_profiling alloc_mem free_mem;
+        lifecycle: init abort finalize initialized finalized query_thread is_thread_main wtime wtick add_addresses control_profiling alloc_mem free_mem;
         messages: send buffered_send synchronous_send receive sendrecv sendrecv_replace probe receive_matched
             attach_buffer detach_buffer flush_buffer;
         ops: create_op;

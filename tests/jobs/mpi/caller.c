@@ -1,6 +1,8 @@
 /* caller: ranks that come to `ckpt_checkpoint` at different times, with a message on its way. */
 #include "ranks.h"
 
+#include <ckpt.h>
+
 int main(int count, char **arguments) {
     int outcomes[3], word;
     MPI_Request request;

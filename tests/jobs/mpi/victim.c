@@ -1,11 +1,11 @@
-/* victim LOG [FAULT RANK STEP]: ranks that stir their memory into one another's, and print a digest every ten steps, also
+/* victim STEPS LOG [FAULT RANK STEP]: ranks that stir their memory into one another's, and print a digest every ten steps, also
  * to LOG. RANK makes the fault at STEP. A RANK of -1 makes it a flaky one, of any rank at any step. One that names a node
  * makes it that node's, from STEP on. */
 #include "stages.h"
 
 #include <mpi.h>
 
-enum { STEPS = 200, WORDS = 1 << 18, FLAKY_ODDS = 130 };
+enum { WORDS = 1 << 18, FLAKY_ODDS = 360 };
 
 static __attribute__((noinline)) void make(const char *fault, int rank) {
     static volatile int zero, one = 1;
@@ -33,12 +33,10 @@ static bool strikes(const char *whom, int from, int rank, int step) {
     return *whom == '-' ? dice % FLAKY_ODDS == 0 : rank == atoi(whom) && step == from;
 }
 
-/* The files `greedy` and `limited` make it take all the memory that it can get, the second under a limit of its own. */
+/* The file `greedy` makes it take all the memory that it can get. */
 static void hoard(void) {
-    if (exists("limited"))
-        OK(setrlimit(RLIMIT_DATA, &(struct rlimit){256 * MIB, RLIM_INFINITY}));
-    for (int blocks = 0; blocks < 128 && (exists("greedy") || exists("limited")); blocks++) {
-        char *volatile block = malloc(16 * MIB);
+    for (int blocks = 0; blocks < 128 && exists("greedy"); blocks++) {
+char *volatile block = malloc(16 * MIB);
         memset(block, 1, 16 * MIB);
     }
 }
@@ -49,11 +47,11 @@ int main(int count, char **words) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     uint64_t *memory = calloc(WORDS, sizeof *memory), own = rank, all = 0;
-    for (int step = 1; step <= STEPS; step++) {
+    for (int step = 1; step <= atoi(words[1]); step++) {
         for (int i = step % 64; i < WORDS; i += 64)
             own = memory[i] = (memory[i] + own + all) * 0xd1342543de82ef95 + step;
-        if (count > 4 && strikes(words[3], atoi(words[4]), rank, step))
-            make(words[2], rank);
+        if (count > 5 && strikes(words[4], atoi(words[5]), rank, step))
+            make(words[3], rank);
         if (rank == ranks - 1)
             hoard();
         usleep(30000);
@@ -61,7 +59,7 @@ int main(int count, char **words) {
                              MPI_STATUS_IGNORE);
         MPI_Allreduce(&own, &all, 1, MPI_UINT64_T, MPI_BXOR, MPI_COMM_WORLD);
         if (rank == 0 && step % 10 == 0) {
-            int log = OK(open(words[1], O_WRONLY | O_CREAT | O_APPEND, 0644));
+            int log = OK(open(words[2], O_WRONLY | O_CREAT | O_APPEND, 0644));
             /* A whole page each time, so that a full disk shows. */
             CHECK(dprintf(log, "%3d %016lx%4075s\n", step, all, "") == 4096);
             OK(close(log));

@@ -36,7 +36,7 @@ pub const REFUSED: i32 = 125;
 const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Whether the condition comes true before patience runs out.
-fn comes_true(mut condition: impl FnMut() -> bool) -> bool {
+pub fn comes_true(mut condition: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
     while !condition() {
         if began.elapsed() > PATIENCE {
