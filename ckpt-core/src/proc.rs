@@ -41,8 +41,9 @@ pub fn stat(task: Pid) -> Result<Stat> {
     Ok(procfs::FromRead::from_read(read(task, "stat")?.as_slice())?)
 }
 
-pub fn stat_of_thread(process: Pid, thread: Pid) -> Result<Stat> {
-    Ok(procfs::FromRead::from_read(read(process, &format!("task/{thread}/stat"))?.as_slice())?)
+/// For [`stat`], the kernel adds up all threads of the process.
+pub fn stat_of_thread(thread: Pid) -> Result<Stat> {
+    Ok(procfs::FromRead::from_read(read(thread, &format!("task/{thread}/stat"))?.as_slice())?)
 }
 
 /// The entries of a directory such as `task` or `fd`, in order.
@@ -139,12 +140,13 @@ pub struct Area {
     /// Bytes of pages that another process maps too.
     pub common_bytes: u64,
     pub key: u8,
+    /// Each is a space and two letters.
     flags: String,
 }
 
 impl Area {
     pub fn has(&self, flag: &str) -> bool {
-        self.flags.split(' ').any(|own| own == flag)
+        self.flags.as_bytes().as_chunks().0.iter().any(|[_, own @ ..]: &[u8; 3]| own == flag.as_bytes())
     }
 
     pub fn named(&self, prefix: &str) -> bool {
@@ -179,7 +181,11 @@ impl Area {
 /// Reads `maps` or `smaps`, without the `[vsyscall]` page, which is the kernel's.
 pub fn areas(task: Pid, file: &str) -> Result<Vec<Area>> {
     let mut areas: Vec<Area> = Vec::new();
-    for line in read(task, file)?.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()) {
+    let (text, mut start) = (read(task, file)?, 0);
+    for line in memchr::memchr_iter(b'\n', &text)
+        .map(|end| &text[std::mem::replace(&mut start, end + 1)..end])
+        .filter(|line| !line.is_empty())
+    {
         let Some(area) = areas.last_mut().filter(|_| line[0].is_ascii_uppercase()) else {
             areas.push(Area::parse(line).with_context(|| format!("cannot understand /proc/{task}/{file}"))?);
             continue;

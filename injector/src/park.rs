@@ -128,13 +128,12 @@ fn operate(call: &Call, socket: &mut Socket, token: u64) -> i64 {
 }
 
 /// Has no timeout: a timed wait would overwrite what the kernel remembers of the program's interrupted sleep.
+/// The futex is not private, since from Linux 6.17 those of a process share only a few chains for each core.
 fn wait_while(word: &AtomicU32, value: u32) -> u32 {
     loop {
         match word.load(Acquire) {
             // SAFETY: the word outlives the call.
-            now if now == value => unsafe {
-                sys!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG, value)
-            },
+            now if now == value => unsafe { sys!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value) },
             now => return now,
         };
     }
@@ -144,5 +143,5 @@ fn announce(word: &AtomicU32, value: u32) {
     let address = word.as_ptr();
     word.store(value, Release);
     // SAFETY: waking does not touch the word, which may be gone by now.
-    unsafe { sys!(SYS_futex, address, libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, 1) };
+    unsafe { sys!(SYS_futex, address, libc::FUTEX_WAKE, 1) };
 }

@@ -5,7 +5,7 @@ use crate::job::without_placement;
 use ckpt_core::types::BytePath;
 use minicbor::{Decode, Encode};
 
-/// Slurm's description of the allocation and of how to fill it, which launchers read.
+/// Slurm's description of how to fill the allocation, which `srun` reads. Other launchers need to know it as it is.
 const SHAPE: [&str; 7] = [
     "SLURM_NTASKS_PER_NODE",
     "SLURM_NTASKS_PER_CORE",
@@ -40,17 +40,11 @@ impl Placement {
         let nodes = &self.nodes[..self.nodes.len().min(count as usize)];
         let shares = (0..).zip(nodes).map(|(place, _)| (count + nodes.len() as u32 - 1 - place) / nodes.len() as u32);
         let (list, shares) = (nodes.join(","), shares.map(|share| share.to_string()).collect::<Vec<_>>());
-        let is_slurms = variables.contains_key(&"SLURM_JOB_ID".into());
-        SHAPE.into_iter().for_each(|name| _ = variables.remove(&name.into()));
+        SHAPE.into_iter().filter(|_| is_srun).for_each(|name| _ = variables.remove(&name.into()));
         let mut set = |name: &str, value: String| _ = variables.insert(name.into(), value.as_str().into());
-        if is_slurms {
-            ["SLURM_JOB_NODELIST", "SLURM_NODELIST"].into_iter().for_each(|name| set(name, list.clone()));
-            ["SLURM_JOB_NUM_NODES", "SLURM_NNODES"].into_iter().for_each(|name| set(name, nodes.len().to_string()));
-            SHAPE[5..].iter().for_each(|name| set(name, shares.join(",")));
-        }
         set("OMPI_MCA_rmaps_base_oversubscribe", "1".into());
         set("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe".into());
-        let options = match is_srun {
+        let options: Vec<String> = match is_srun {
             true => {
                 let tasks = stated.then(|| format!("--ntasks={count}"));
                 [format!("--nodelist={list}"), format!("--nodes={}", nodes.len()), "--overcommit".into()]
@@ -58,10 +52,19 @@ impl Placement {
                     .chain(tasks)
                     .collect()
             }
-            false => vec![
-                "-host".into(),
-                nodes.iter().zip(shares).map(|(node, share)| format!("{node}:{share}")).collect::<Vec<_>>().join(","),
-            ],
+            false => {
+                let hosts = nodes.iter().zip(shares).map(|(node, share)| format!("{node}:{share}"));
+                // Open MPI would count the slots that the scheduler has given these nodes.
+                let is_option = |word: &BytePath| ["-n", "-np", "--n", "--np", "-c"].map(Some).contains(&word.to_str());
+                let has_count =
+                    words.windows(2).any(|pair| is_option(&pair[0]) && pair[1].to_str() == Some(&count.to_string()));
+                let is_open = !has_count && !words.contains(&":".into()) && (stated || !words.iter().any(is_option));
+                let ranks = is_open.then(|| ["-np".into(), count.to_string()]);
+                ["-host".into(), hosts.collect::<Vec<_>>().join(",")]
+                    .into_iter()
+                    .chain(ranks.into_iter().flatten())
+                    .collect()
+            }
         };
         *words = without_placement(words);
         words.splice(1..1, options.iter().map(|option: &String| option.as_str().into()));

@@ -62,7 +62,8 @@ impl Vigil {
 
 impl Means for Supervisor {
     fn can_do_without(&self, node: &str) -> bool {
-        self.steps.board().nodes.contains(node) && !self.nodes_without(node).is_empty()
+        let is_avoided = self.record.course.avoided.iter().any(|avoided| avoided == node);
+        !is_avoided && self.steps.board().nodes.contains(node) && !self.nodes_without(node).is_empty()
     }
 
     fn has_older_checkpoint(&self) -> bool {

@@ -114,7 +114,7 @@ impl Watch {
             };
             let threads = library.iter().flat_map(|_| proc::threads(process));
             let busy = threads
-                .filter(|thread| proc::stat_of_thread(process, *thread).is_ok_and(|stat| is_busy(Some(*thread), &stat)))
+                .filter(|thread| proc::stat_of_thread(*thread).is_ok_and(|stat| is_busy(Some(*thread), &stat)))
                 .count();
             let is_computing = is_busy(None, &stat) && (!is_inside || busy > waiting);
             let (weight, symptom, doing) = match stat.state {

@@ -15,7 +15,7 @@ impl Limit {
             Some((_, own)) => (Path::new("/sys/fs/cgroup/memory").join(own), "memory.limit_in_bytes"),
             None => ("/sys/fs/cgroup".into(), "memory.max"),
         };
-        let group = Self(parent.join(format!("ckpt-{}-{name}", std::process::id())));
+        let group = Self(parent.join(format!("ckpt-{name}-{:x}", rand::random::<u32>())));
         fs::create_dir(&group.0)
             .and_then(|()| fs::write(group.0.join(file), format!("{mebibytes}M")))
             .context("cannot make a memory cgroup")?;

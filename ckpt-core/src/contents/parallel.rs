@@ -1,12 +1,13 @@
 //! Shares work among threads that end with it. A pool would not survive the `fork`s of a restart.
 
 use anyhow::Result;
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 use std::thread;
 
-/// The cores that this process may use.
+/// The cores that this process may use. Asking reads several files.
 pub fn cores() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
+    static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }
 
 /// Works on each item with one of up to `threads` threads, each of which has a state from `start`.

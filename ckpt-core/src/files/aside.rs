@@ -1,7 +1,8 @@
 //! Keeps what a restart cuts off or replaces.
 
-use super::{open_own, sync_parent};
+use super::{Stamp, Unsynced, open_own};
 use anyhow::{Context, Result};
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -11,11 +12,13 @@ use std::path::{Path, PathBuf};
 pub struct Aside {
     root: PathBuf,
     kept: Vec<PathBuf>,
+    /// The files, as they were, that have been copied ahead from these offsets on.
+    ahead: HashSet<(Stamp, u64)>,
 }
 
 impl Aside {
     pub fn new(root: PathBuf) -> Self {
-        Self { root, kept: Vec::new() }
+        Self { root, kept: Vec::new(), ahead: HashSet::new() }
     }
 
     /// Says where things were kept, if any were.
@@ -49,21 +52,35 @@ impl Aside {
 
     /// Durably copies a file from `offset` on.
     pub fn copy(&mut self, path: &Path, offset: u64) -> Result<()> {
-        let mut copy = || -> Result<()> {
-            let mut source = open_own(path, libc::O_RDONLY)?;
-            if source.metadata()?.len() <= offset {
-                return Ok(());
-            }
-            let place = self.place(path, if offset == 0 { "" } else { ".tail" })?;
-            let mut copy = File::options().write(true).create_new(true).mode(0o600).open(&place)?;
-            source.seek(SeekFrom::Start(offset))?;
-            std::io::copy(&mut source, &mut copy)
-                .and_then(|_| copy.sync_all())
-                .inspect_err(|_| _ = fs::remove_file(&place))?;
-            sync_parent(&place);
-            Ok(())
-        };
-        copy().with_context(|| format!("cannot keep what would be cut from {}", path.display()))
+        let is_done = path.metadata().is_ok_and(|file| self.ahead.remove(&(Stamp::of(&file), offset)));
+        if is_done { Ok(()) } else { self.copy_ahead([(path, offset)]).map(|()| self.forget_ahead(path, offset)) }
+    }
+
+    fn forget_ahead(&mut self, path: &Path, offset: u64) {
+        _ = path.metadata().map(|file| self.ahead.remove(&(Stamp::of(&file), offset)));
+    }
+
+    /// Does the work of many calls of [`copy`](Self::copy) with one sync.
+    pub fn copy_ahead<'a>(&mut self, files: impl IntoIterator<Item = (&'a Path, u64)>) -> Result<()> {
+        let (mut unsynced, mut copied) = (Unsynced::default(), Vec::new());
+        for (path, offset) in files {
+            let mut copy = || -> Result<()> {
+                let mut source = open_own(path, libc::O_RDONLY)?;
+                let stamp = Stamp::of(&source.metadata()?);
+                if stamp.size <= offset {
+                    return Ok(());
+                }
+                let place = self.place(path, if offset == 0 { "" } else { ".tail" })?;
+                let mut copy = File::options().write(true).create_new(true).mode(0o600).open(&place)?;
+                source.seek(SeekFrom::Start(offset))?;
+                std::io::copy(&mut source, &mut copy).inspect_err(|_| _ = fs::remove_file(&place))?;
+                place.ancestors().take(2).for_each(|made| unsynced.add(made));
+                copied.push((stamp, offset));
+                Ok(())
+            };
+            copy().with_context(|| format!("cannot keep what would be cut from {}", path.display()))?;
+        }
+        unsynced.sync().map(|()| self.ahead.extend(copied))
     }
 
     /// Takes whatever is at `path` out of the way, unless that is a directory. Only a regular file has bytes to keep.

@@ -7,7 +7,7 @@ mod restore;
 
 pub use aside::Aside;
 pub use capture::{Files, Known, Unsynced};
-pub(crate) use restore::cut;
+pub(crate) use restore::cut_unsynced;
 pub use restore::{Finding, Opened, Rollback, put_back_outputs, rewind_streams};
 
 use crate::contents::ContentId;

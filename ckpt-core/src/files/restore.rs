@@ -250,12 +250,16 @@ fn can_restore(file: &File, path: &Path, finding: Finding, loader: Loader) -> Re
 }
 
 /// Cuts a file that has grown back to its earlier length.
-pub fn cut(path: &Path, earlier: Stamp, aside: &mut Aside) -> Result<()> {
+fn cut(path: &Path, earlier: Stamp, aside: &mut Aside) -> Result<()> {
+    Ok(cut_unsynced(path, earlier, aside)?.sync_all()?)
+}
+
+pub fn cut_unsynced(path: &Path, earlier: Stamp, aside: &mut Aside) -> Result<fs::File> {
     aside.copy(path, earlier.size)?;
     let file = open_own(path, libc::O_WRONLY)?;
     file.set_len(earlier.size)?;
     _ = file.set_modified(earlier.modified());
-    Ok(file.sync_all()?)
+    Ok(file)
 }
 
 /// Works in place, since the restart's own streams may lead to the file.

@@ -260,7 +260,7 @@ pub fn describe(pid: Pid) -> String {
 
 /// False for a thread that has ended, and for one that the kernel runs on behalf of an io_uring.
 fn runs_program(task: Pid) -> bool {
-    proc::stat(task).is_ok_and(|stat| !matches!(stat.state, 'Z' | 'X') && stat.flags & PF_IO_WORKER == 0)
+    proc::stat_of_thread(task).is_ok_and(|stat| !matches!(stat.state, 'Z' | 'X') && stat.flags & PF_IO_WORKER == 0)
 }
 
 /// Whether the dynamic linker has yet to start the preloaded agent.

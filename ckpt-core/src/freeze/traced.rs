@@ -209,7 +209,7 @@ impl Tracees {
                     // Only a first thread stays, once it has ended, for as long as the others run.
                     Err(_) if !runs_program(task) => {
                         ending |= task != self.pid
-                            && !proc::stat(task).is_ok_and(|stat| stat.flags & super::PF_IO_WORKER != 0)
+                            && !proc::stat_of_thread(task).is_ok_and(|stat| stat.flags & super::PF_IO_WORKER != 0)
                     }
                     Err(Errno::ESRCH) => ending = true,
                     Err(_) if tracer::interrupt(task).is_ok() => _ = asked.insert(task),
@@ -238,7 +238,7 @@ impl Tracees {
                 Some(event) => self.take_in(event, asked),
                 None if Instant::now() > deadline => return overdue(first),
                 None => asked.retain(|task| {
-                    proc::stat(*task).is_ok_and(|stat| stat.state != 'Z') && tracer::interrupt(*task).is_ok()
+                    proc::stat_of_thread(*task).is_ok_and(|stat| stat.state != 'Z') && tracer::interrupt(*task).is_ok()
                 }),
             }
         }

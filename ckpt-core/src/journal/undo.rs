@@ -4,7 +4,7 @@
 //! rollback that is interrupted can be run again.
 
 use super::{Appending, Entry, Journal, LOG, Was, copies, digest, repeated};
-use crate::files::{Aside, Stamp, Unsynced, cut, open_own, sync_parent};
+use crate::files::{Aside, Stamp, Unsynced, cut_unsynced, open_own, sync_parent};
 use crate::types::PathMap;
 use anyhow::{Context, Result, bail, ensure};
 use ckpt_storage::{Key, private};
@@ -189,6 +189,12 @@ impl History {
     pub fn undo(self, aside: &mut Aside, notes: &mut Vec<String>) -> Result<HashSet<PathBuf>> {
         let (mut left, mut shared) = (HashMap::new(), self.shared.clone());
         for Segment { parts, entries, .. } in self.segments.iter().rev() {
+            let is_plain = |entry: &Entry| !shared.contains(&entry.path.0) && !self.is_reused(&entry.path);
+            let losses = entries.iter().rev().filter(|(.., entry)| is_plain(entry));
+            aside
+                .copy_ahead(losses.filter_map(|(part, _, entry)| {
+                    Some((&*entry.path.0, entry.loses_from(part, self.key.as_ref())?))
+                }))?;
             let (mut unsynced, mut logged) = (Unsynced::default(), entries.len());
             let mut forget_from = |index: usize, unsynced: &mut Unsynced| {
                 let dropped = &entries[index..std::mem::replace(&mut logged, index)];
@@ -223,7 +229,8 @@ impl History {
                         }
                     }
                 }
-                unsynced.add(path.parent().unwrap_or(path));
+                let has_contents = matches!(entry.was, Was::File { .. } | Was::Shorter { .. });
+                path.ancestors().take(2).skip(usize::from(!has_contents)).for_each(|changed| unsynced.add(changed));
                 if is_rename {
                     forget_from(index, &mut unsynced)?;
                 }
@@ -274,6 +281,20 @@ fn can_cut(path: &Path, earlier: Stamp, known: Option<&crate::types::Bytes>) -> 
 }
 
 impl Entry {
+    /// From which offset on undoing will replace bytes within the file, as that is now.
+    fn loses_from(&self, segment: &Path, key: Option<&Key>) -> Option<u64> {
+        let now = Stamp::of(&self.path.symlink_metadata().ok().filter(|found| found.is_file())?);
+        match &self.was {
+            Was::Shorter { stamp, .. } => (now.size > stamp.size).then_some(stamp.size),
+            Was::File { copy, stamp, digest: Some(_), .. } if now.inode == stamp.inode && now != *stamp => {
+                let kept = copies::digest(&segment.join(copy.to_string()), key).ok()?;
+                (digest(&self.path, u64::MAX).ok()? != kept).then_some(0)
+            }
+            _ => None,
+        }
+    }
+
+    /// The caller syncs the file and its directory.
     fn undo(&self, segment: &Path, key: Option<&Key>, aside: &mut Aside, notes: &mut Vec<String>) -> Result<()> {
         let (path, found) = (&self.path.0, self.path.symlink_metadata().ok());
         let mut clear = || match &found {
@@ -316,12 +337,11 @@ impl Entry {
                 _ = file
                     .set_permissions(Permissions::from_mode(*mode))
                     .and_then(|()| file.set_modified(stamp.modified()));
-                file.sync_all()?;
             }
             Was::Shorter { stamp, digest } => {
                 can_cut(path, *stamp, digest.as_ref())?;
                 if found.is_some_and(|found| found.len() > stamp.size) {
-                    cut(path, *stamp, aside)?;
+                    cut_unsynced(path, *stamp, aside)?;
                 }
             }
             Was::Symlink(target) => {
