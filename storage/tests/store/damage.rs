@@ -159,3 +159,13 @@ fn a_pack_in_a_newer_format_is_neither_damage_nor_deleted() {
     fixture.remove(&[id]).unwrap();
     assert!(pack.exists());
 }
+
+#[test]
+fn a_small_file_in_a_newer_format_is_refused_by_name() {
+    let fixture = Fixture::new();
+    let path = fixture.dir.path().join("job");
+    ckpt_storage::private::write(&path, b"record").unwrap();
+    from_the_future(&path, 0, 0, 2);
+    let error = ckpt_storage::private::read(&path, fixture.access.trust).unwrap_err();
+    assert!(!error.is_damage() && error.to_string().contains("job is in storage format 2"), "{error}");
+}

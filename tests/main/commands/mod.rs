@@ -4,6 +4,7 @@ mod crashes;
 mod damage;
 mod directory;
 mod exit_status;
+mod formats;
 mod intervals;
 mod privacy;
 mod progress;
