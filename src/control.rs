@@ -156,3 +156,28 @@ fn await_file(dir: &JobDir, request: &Path, is_there: impl Fn(&Owner) -> bool) -
         std::thread::sleep(POLL);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_request_is_taken_or_dropped() {
+        let listener = Listener::new().unwrap();
+        let requests = [Request::Checkpoint { stop: true }, Request::Prune { keep: 2 }, Request::Flush];
+        ckpt_fuzz::run("request", 3000, &requests.map(|request| serde_json::to_vec(&request).unwrap()), |bytes| {
+            let socket = Listener::connect(listener.token).unwrap();
+            sys::send(&socket, bytes, &[], 0).unwrap();
+            Asker::accept(&listener, Duration::ZERO).is_some()
+        });
+    }
+
+    #[test]
+    fn any_answer_is_understood_or_refused() {
+        let report = Report { json: serde_json::json!({"id": 1, "levels": ["local"]}), text: "saved".into() };
+        let messages = [Message::Progress(1, 2), Message::Note("note".into()), Message::Answer(Ok(report))];
+        ckpt_fuzz::run("answer", 3000, &messages.map(|message| serde_json::to_vec(&message).unwrap()), |bytes| {
+            serde_json::from_slice::<Message>(bytes).is_ok()
+        });
+    }
+}

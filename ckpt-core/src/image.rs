@@ -2,19 +2,21 @@
 
 use crate::arch::cpu::Level;
 use crate::console::Console;
-use crate::contents::{Content, Kind};
-use crate::descriptors::{Description, Object};
+use crate::contents::{Content, ContentId, Kind};
+use crate::descriptors::{Description, DescriptionId, Object};
 use crate::files::{File, Role};
 use crate::ipc::SystemV;
-use crate::memory::Backing;
+use crate::memory::{Backing, Mapping};
 use crate::process::{Life, Live, Process};
-use crate::types::{BytePath, Bytes, TaskId};
+use crate::types::{BytePath, Bytes, Span, TaskId};
 use anyhow::{Context, Result, bail, ensure};
 use minicbor::{Decode, Encode};
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 /// Written before the image. A reader refuses an image that needs a higher one.
 const FORMAT: u32 = 1;
+/// Where user space ends with five levels of page tables.
+const ADDRESS_END: u64 = 1 << 56;
 
 #[derive(Debug, Default, Encode, Decode)]
 pub struct Image {
@@ -76,8 +78,14 @@ pub struct Surroundings {
     pub console: Option<Console>,
 }
 
+/// Whether each span runs forwards, after the one before it and no further than `end`.
+fn are_in_order(spans: impl Iterator<Item = Span>, end: u64) -> bool {
+    spans.flat_map(|span| [span.start, span.end]).chain([end]).is_sorted()
+}
+
 impl Image {
     pub fn encode(&self) -> Result<Vec<u8>> {
+        self.check().context("the image makes no sense")?;
         Ok(minicbor::to_vec((FORMAT, self))?)
     }
 
@@ -88,7 +96,45 @@ impl Image {
             format <= FORMAT,
             "the image is in format {format}, and this ckpt reads up to {FORMAT}; use a newer ckpt"
         );
-        decoder.decode().context("the image cannot be understood")
+        let image: Self = decoder.decode().context("the image cannot be understood")?;
+        image.check().context("the image makes no sense").map(|()| image)
+    }
+
+    /// What is taken for granted by all that index it, walk its tree or size anything by it.
+    fn check(&self) -> Result<()> {
+        let (all, mut seen): (HashSet<_>, _) =
+            (self.processes.iter().map(|process| process.id).collect(), HashSet::from([self.surroundings.keeper]));
+        for Process { id, parent, .. } in &self.processes {
+            ensure!(seen.contains(parent) || !all.contains(parent), "pid {id} comes before its parent");
+            ensure!(seen.insert(*id), "it has pid {id} twice");
+        }
+        let has = |content: Option<ContentId>| content.is_none_or(|id| id.0 < self.contents.len());
+        for file in &self.files {
+            ensure!(
+                has(file.content) && are_in_order(file.covered.iter().copied(), file.stamp.size),
+                "it lacks the contents of {}",
+                file.path.display()
+            );
+        }
+        for (Process { id, .. }, Live { memory, threads, descriptors, .. }) in self.live() {
+            let is_backed = |mapping: &Mapping| match mapping.backing {
+                Backing::File { file, .. } => file.0 < self.files.len(),
+                _ => true,
+            };
+            ensure!(
+                memory.mappings.iter().all(|mapping| has(mapping.content) && is_backed(mapping))
+                    && are_in_order(memory.mappings.iter().map(|mapping| mapping.span), ADDRESS_END)
+                    && are_in_order(memory.vdso.parts.iter().copied(), ADDRESS_END),
+                "pid {id} has an impossible mapping"
+            );
+            ensure!(!threads.is_empty(), "pid {id} has no thread");
+            descriptors.list.iter().try_for_each(|descriptor| self.description(descriptor.description).map(drop))?;
+        }
+        Ok(())
+    }
+
+    pub fn description(&self, id: DescriptionId) -> Result<&Description> {
+        self.descriptions.get(id.0).context("the image names a descriptor that it does not have")
     }
 
     /// The private pages that its processes held, and the memory that they shared.
@@ -127,7 +173,7 @@ impl Image {
 
     /// Has the processes that do the work come back stopped, for a debugger.
     pub fn stop_leaves(&mut self) {
-        let parents: std::collections::HashSet<_> = self.processes.iter().map(|process| process.parent).collect();
+        let parents: HashSet<_> = self.processes.iter().map(|process| process.parent).collect();
         for process in self.processes.iter_mut().filter(|process| !parents.contains(&process.id)) {
             if let Life::Live(live) = &mut process.life {
                 live.stopped = true;

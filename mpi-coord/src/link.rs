@@ -11,6 +11,10 @@ use std::sync::Arc;
 const PIECE: usize = 32 << 10;
 const LONGEST: usize = 1 << 30;
 
+fn too_long() -> io::Error {
+    io::Error::other("a message is longer than 1 GiB")
+}
+
 /// Signs each message of one direction, or checks it.
 pub(crate) trait Seal: Send {
     fn tag(&mut self, body: &[u8]) -> [u8; 32];
@@ -44,7 +48,10 @@ impl Inbox {
         let mut length = [0; 4];
         self.reader.read_exact(&mut length)?;
         let (length, mut body) = (u32::from_le_bytes(length) as usize, Vec::new());
-        if length > LONGEST || (&mut self.reader).take(length as u64).read_to_end(&mut body)? < length {
+        if length > LONGEST {
+            return Err(too_long());
+        }
+        if (&mut self.reader).take(length as u64).read_to_end(&mut body)? < length {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         if let Some(seal) = &mut self.seal {
@@ -78,6 +85,9 @@ impl Outbox {
     /// The caller ignores or blocks `SIGPIPE`.
     pub fn send(&mut self, message: &impl Encode<()>) -> io::Result<()> {
         let body = minicbor::to_vec(message).map_err(io::Error::other)?;
+        if body.len() > LONGEST {
+            return Err(too_long());
+        }
         let tag = self.seal.as_mut().map(|seal| seal.tag(&body));
         let frame = [&(body.len() as u32).to_le_bytes()[..], &body, tag.as_ref().map_or(&[][..], |tag| tag)].concat();
         frame.chunks(PIECE).try_for_each(|piece| self.socket.write_all(piece))

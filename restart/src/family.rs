@@ -128,3 +128,33 @@ impl Family {
         self.by_id.keys().copied().chain(threads).max().unwrap_or_default().0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ckpt_core::process::Life;
+
+    #[test]
+    fn any_image_that_decodes_has_a_plan() {
+        let process = |[id, parent, group, session]: [i32; 4]| {
+            let [group, session] = [group, session].map(|id| (id > 0).then_some(TaskId(id)));
+            Process {
+                id: TaskId(id),
+                parent: TaskId(parent),
+                group,
+                session,
+                name: "job".into(),
+                life: Life::Zombie(0),
+            }
+        };
+        let family = [[2, 1, 0, 0], [3, 2, 3, 3], [4, 3, 0, 0], [5, 3, 5, 5], [6, 3, 9, 5], [7, 1, 8, 8]];
+        let mut image = Image { processes: family.map(process).into(), ..Image::default() };
+        (image.surroundings.keeper, image.surroundings.top) = (TaskId(1), TaskId(2));
+        ckpt_fuzz::run("process tree", 20_000, &[image.encode().unwrap()], |bytes| {
+            let Ok(image) = Image::decode(bytes) else { return false };
+            let family = Family::plan(&image);
+            assert!(family.members.len() <= 4 * image.processes.len() + 1);
+            true
+        });
+    }
+}

@@ -15,7 +15,7 @@ pub use fork::{block_signals, close_all_but, detach, end_with, fork, rename};
 pub use keeper::{Keeper, Order, end_descendants, reap};
 pub use launch::{Birthright, Command, NotRun, launch};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ckpt_core::agent::Preload;
 use ckpt_core::capture::Job;
 use ckpt_core::contents::Loader;
@@ -88,6 +88,10 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
 pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) -> Result<(Job, Keeper)> {
     let Source { image, reader, history, map, died } = source;
     let Setting { inherited, mut preload, notices, witness, mut aside, notes, stays_in_the_open } = setting;
+    ensure!(
+        image.live().any(|(process, _)| process.id == image.surroundings.top),
+        "the image lacks the job's top process"
+    );
     let board = fork::Board::new(image)?;
     let loader = Loader { contents: &image.contents, reader, meter: board.meter() };
     check::host(image, &history, &map)?;

@@ -2,6 +2,8 @@
 
 mod diagnose;
 mod doctor;
+#[cfg(test)]
+mod fuzz;
 mod inspect;
 mod page;
 mod plan;

@@ -38,6 +38,14 @@ impl Record {
         access.key.as_ref().map_or(Ok(self.clone()), |key| open(key, RECORD, self.sealed))
     }
 
+    /// With anything at all sealed inside.
+    #[cfg(test)]
+    pub fn around(&self, key: &Key, inside: &[u8]) -> Self {
+        let mut record = self.clone();
+        record.sealed = Some(key.seal(RECORD.as_bytes(), inside).into());
+        record
+    }
+
     pub fn is_veiled(&self) -> bool {
         self.sealed.is_some()
     }

@@ -93,3 +93,35 @@ pub enum Up {
     #[n(5)]
     Idle(#[n(0)] bool),
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::Ledger;
+    use ckpt_storage::{Access, CheckpointId, Store};
+
+    #[test]
+    fn the_messages_of_depots_survive_any_bytes() {
+        let (dir, id, text) = (ckpt_fuzz::scratch(), CheckpointId(1), || String::from("text"));
+        let batch = Store::at(dir.path(), "", &Access::default()).begin(id).unwrap();
+        let part = batch.writer(std::time::Duration::MAX).unwrap().finish(0, b"body").unwrap();
+        let calls = [Call::Attend(1), Call::Write(crate::ranks::protocol::tests::plan()), Call::HandIn(1, Ok(part))];
+        ckpt_fuzz::decode("call to a depot", 4000, &calls);
+
+        let address = Address { hosts: vec![text()], port: 1, secret: [7; 32] };
+        let trail = (text(), super::super::directions::label(id, 1, "top"), [&address]);
+        let directions = || minicbor::decode(&minicbor::to_vec((&trail, ([&trail], [&trail], 0))).unwrap()).unwrap();
+        let retention = Retention::shared(&Ledger { entries: Default::default(), next: id }, [1].into());
+        let tasks = [Task::Commit(1), Task::Drain(directions(), true), Task::SweepLocal(retention, true)];
+        let downs = tasks.into_iter().map(|task| Down::Task(1, task)).chain([Down::Welcome(1, Some(directions()))]);
+        ckpt_fuzz::decode("order to a depot", 4000, &downs.collect::<Vec<_>>());
+
+        let shard = Shard { step: 1, ranks: vec![0, 1], host: text(), is_local: true, name: text() };
+        let ups = [
+            Up::Hello(1, text(), Some((address.clone(), [text()].into()))),
+            Up::Done(1, Ok(Done::Committed(shard, 2))),
+            Up::Done(1, Err(Failure::plain(text()))),
+        ];
+        ckpt_fuzz::decode("report from a depot", 4000, &ups);
+    }
+}

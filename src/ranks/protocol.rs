@@ -333,3 +333,74 @@ pub enum Up {
     #[n(3)]
     Farewell,
 }
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use ckpt_policy::recovery::{self, Symptom};
+
+    pub fn plan() -> Plan {
+        let (id, callers) = (CheckpointId(1), Some(2));
+        Plan { segment: 3, stops: true, answers_sigterm: false, sharers: 4, id, nonce: 5, avoids_local: false, callers }
+    }
+
+    #[test]
+    fn orders_reports_and_tickets_survive_any_bytes() {
+        let (path, text) = (|| BytePath::from("/some/file"), || String::from("text"));
+        let orders = [
+            Order::Prepare(plan()),
+            Order::Settle(Instruction::Run(vec![(1, 2)], true)),
+            Order::Claim([path()].into()),
+            Order::Abandon(Some(1)),
+            Order::Answer(1, true),
+        ];
+        ckpt_fuzz::decode("order to a rank", 4000, &orders);
+
+        let report = Report { failure: Some(Failure::plain(text())), paths: [path()].into(), ..Report::default() };
+        let news = [
+            News::Joined { ranks: 2, changed: vec![path()], is_far: true, node: text() },
+            News::Running(Place { host: text(), pid: 1, rank: 2 }),
+            News::Ended(1, 2, Legacy::default()),
+            News::Died(recovery::Failure::new(Symptom::Exit(1), text()), 1, true),
+        ];
+        let ups = news.into_iter().map(|news| Up::News(1, news)).chain([Up::Report(1, report), Up::Beat(1, 2, text())]);
+        ckpt_fuzz::decode("report from a rank", 4000, &ups.collect::<Vec<_>>());
+
+        let (moves, began) = (vec![(path(), path())], SystemTime::UNIX_EPOCH);
+        let resume = Resumption {
+            segment: 1,
+            ranks: 2,
+            ended: vec![(0, 1)],
+            moves: moves.clone(),
+            died: Some(began),
+            debugs_rank: None,
+        };
+        let (trust, levels) = Default::default();
+        let job = Facts {
+            dir: path(),
+            trust,
+            home: path(),
+            cpu_level: None,
+            moves,
+            began,
+            attempt: 1,
+            levels,
+            spill: path(),
+            fences: true,
+        };
+        let (secret, depots) = ([7; 32], Address { hosts: vec![text()], port: 1, secret: [8; 32] });
+        let ticket = Ticket {
+            step: 1,
+            secret,
+            node: text(),
+            addresses: vec![text()],
+            port: 2,
+            job,
+            segment: Some(1),
+            resume: Some(resume),
+            trap: path(),
+            depots,
+        };
+        ckpt_fuzz::decode("ticket", 4000, &[ticket]);
+    }
+}

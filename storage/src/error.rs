@@ -53,6 +53,9 @@ pub enum Error {
     #[error("a chunk holds 1 to {CHUNK_BYTES} bytes, not {0}")]
     ChunkLength(usize),
 
+    #[error("the description of one part of a checkpoint holds up to 2 GiB, not {0} bytes")]
+    BodyLength(usize),
+
     #[error("{} has no chunk {id} of {len} bytes", path.display())]
     NoChunk { path: PathBuf, id: ChunkId, len: usize },
 }

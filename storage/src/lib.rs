@@ -18,6 +18,8 @@ mod collect;
 mod errand;
 mod error;
 mod file;
+#[cfg(test)]
+mod fuzz;
 mod holding;
 mod id;
 mod key;

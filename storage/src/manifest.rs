@@ -18,6 +18,9 @@ struct Summary {
     bytes: ByteVec,
 }
 
+/// A body is held in memory, as a record is.
+pub(crate) const MAX_BODY_BYTES: u64 = record::MAX_CBOR_BYTES;
+
 /// What one writer has added to a checkpoint.
 #[derive(Clone, Encode, Decode)]
 #[cbor(map)]
@@ -65,7 +68,9 @@ pub(crate) fn bytes(store: &Store, id: CheckpointId) -> Result<Vec<u8>> {
     let input = open(store, id)?;
     // The first record is read before a length is trusted.
     let (_, end): (Summary, _) = record::read(&input, Kind::Summary(id), 0..input.len)?;
-    let mut bytes = vec![0; input.len.min(end + record::MAX_BYTES) as usize];
+    let rest = record::measure(&input, Kind::Contents(id), end..input.len)?;
+    record::ensure_end(end + rest as u64 == input.len, &input.path)?;
+    let mut bytes = vec![0; input.len as usize];
     input.read_at(&mut bytes, 0).map(|()| bytes)
 }
 

@@ -54,6 +54,13 @@ struct Row {
     cells: Vec<(usize, Entry)>,
 }
 
+impl Row {
+    /// Its lengths decide how much memory rebuilding takes.
+    fn is_possible(&self, members: usize) -> bool {
+        self.cells.len() < members && self.cells.iter().all(|(member, entry)| *member < members && entry.is_possible())
+    }
+}
+
 /// The chunks of a row are filled up with zeros to this length, which the code needs to be even.
 fn width(cells: &[(usize, Entry)]) -> usize {
     cells.iter().map(|(_, entry)| entry.stored_len as usize).max().unwrap_or(0).next_multiple_of(2)
@@ -153,9 +160,7 @@ impl Source for Parity {
             for row in table.map_err(|error| failures.push(error)).into_iter().flat_map(|table| table.rows) {
                 let place =
                     row.cells.iter().position(|(member, entry)| *member == self.lost && wanted.contains(&entry.id));
-                let Some(place) = place.filter(|_| row.cells.iter().all(|(member, _)| *member < count)) else {
-                    continue;
-                };
+                let Some(place) = place.filter(|_| row.is_possible(count)) else { continue };
                 row.cells.iter().for_each(|(member, entry)| needed[*member].push(entry.id));
                 needed[count + holder].push(row.parity);
                 rows.insert(row.cells[place].1.id, Recipe { holder: count + holder, row, place });

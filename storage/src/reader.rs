@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use crate::chain::{Chain, find_manifest};
 use crate::codec::Decoder;
+use crate::manifest::MAX_BODY_BYTES;
 use crate::{Access, ChunkId, Entry, Error, Label, Result, Sources, Supply, Tap};
 
 /// An open part. It owns no thread and no lock, and keeps working in a child after `fork`.
@@ -22,6 +23,10 @@ impl Reader {
         let contents = contents.ok_or_else(|| Error::damaged(&manifest.path, format!("it has no part {part}")))?;
         let chain = Chain::new(sources, label.id, &contents.chunks);
         contents.chunks.iter().try_for_each(|id| chain.find(*id).map(drop))?;
+        let lengths = contents.body.iter().map(|id| chain.find(*id).map(|entry| u64::from(entry.plain_len)));
+        if lengths.sum::<Result<u64>>()? > MAX_BODY_BYTES {
+            return Err(Error::damaged(&manifest.path, format!("the body of its part {part} is longer than 2 GiB")));
+        }
         let reader = Self { access: access.clone(), path: manifest.path.clone(), chain, body: Vec::new() };
         let (mut body, mut lane) = (Vec::new(), reader.lane());
         for &chunk in &contents.body {

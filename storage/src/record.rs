@@ -18,9 +18,9 @@ const CURRENT: Versions = Versions { written: VERSION, oldest_reader: 1 };
 const TAG_BYTES: usize = 8;
 const HEAD_BYTES: usize = TAG_BYTES + size_of::<u64>();
 /// Enough for the index of a pack of several terabytes.
-const MAX_CBOR_BYTES: u64 = 2 << 30;
+pub(crate) const MAX_CBOR_BYTES: u64 = 2 << 30;
 const FRAME_BYTES: u64 = (HEAD_BYTES + size_of::<Checksum>()) as u64;
-pub(crate) const MAX_BYTES: u64 = MAX_CBOR_BYTES + FRAME_BYTES;
+const MAX_BYTES: u64 = MAX_CBOR_BYTES + FRAME_BYTES;
 
 pub(crate) type Checksum = [u8; 16];
 
@@ -102,11 +102,16 @@ pub(crate) fn parse<'a, T: for<'b> Decode<'b, ()>>(bytes: &'a [u8], kind: Kind, 
     Ok((cbor.decode().map_err(malformed)?, rest))
 }
 
-/// Reads the record at the start of `span`, and returns its content and the offset at which it ends.
-pub(crate) fn read<T: for<'b> Decode<'b, ()>>(input: &Input, kind: Kind, span: Range<u64>) -> Result<(T, u64)> {
+/// The length of the record at the start of `span`.
+pub(crate) fn measure(input: &Input, kind: Kind, span: Range<u64>) -> Result<usize> {
     let mut head = [0; HEAD_BYTES];
     input.read_at(&mut head, span.start)?;
-    let mut record = vec![0; length(&head, kind, span.end - span.start, &input.path)?];
+    length(&head, kind, span.end - span.start, &input.path)
+}
+
+/// Reads the record at the start of `span`, and returns its content and the offset at which it ends.
+pub(crate) fn read<T: for<'b> Decode<'b, ()>>(input: &Input, kind: Kind, span: Range<u64>) -> Result<(T, u64)> {
+    let mut record = vec![0; measure(input, kind, span.clone())?];
     input.read_at(&mut record, span.start)?;
     Ok((parse(&record, kind, &input.path)?.0, span.start + record.len() as u64))
 }

@@ -8,7 +8,7 @@ use minicbor::{Decode, Encode};
 
 use crate::claims::Claims;
 use crate::codec::Encoder;
-use crate::manifest::Contents;
+use crate::manifest::{Contents, MAX_BODY_BYTES};
 use crate::pack::{Entry, Outlet, Slot, Spool};
 use crate::{Access, CHUNK_BYTES, ChunkId, Error, Invitation, Result, lock};
 
@@ -91,6 +91,9 @@ impl Writer {
 
     /// Returns when all of the part has been written, though not synced. A reader asks for it by `number`.
     pub fn finish(self, number: u32, body: &[u8]) -> Result<Part> {
+        if body.len() as u64 > MAX_BODY_BYTES {
+            return Err(Error::BodyLength(body.len()));
+        }
         let mut lane = self.lane();
         let body = body.chunks(CHUNK_BYTES).map(|piece| lane.put(piece)).collect::<Result<_>>()?;
         let chunks = std::mem::take(&mut lock(&self.members).order);

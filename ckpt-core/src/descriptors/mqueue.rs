@@ -110,7 +110,7 @@ impl Resource for MessageQueue {
         drain(&queue, self.limits[1]);
         refill(&queue, &self.messages)?;
         let open = |id: &DescriptionId| {
-            Ok((*id, open_own(&proc::own(&queue), restore.image.descriptions[id.0].flags & libc::O_ACCMODE)?.into()))
+            Ok((*id, open_own(&proc::own(&queue), restore.image.description(*id)?.flags & libc::O_ACCMODE)?.into()))
         };
         self.descriptions.iter().map(open).collect()
     }

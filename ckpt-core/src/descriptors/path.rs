@@ -76,7 +76,7 @@ impl Resource for Opened {
     }
 
     fn open(&self, restore: &mut Restore) -> Result<Made> {
-        let flags = restore.image.descriptions[self.id.0].flags;
+        let flags = restore.image.description(self.id)?.flags;
         let file = match &self.target {
             Target::File(file) => {
                 if flags & libc::O_APPEND != 0 || flags & libc::O_ACCMODE == libc::O_RDWR {

@@ -109,7 +109,7 @@ impl Resource for Pipe {
             restore.notes.push("a pipe led outside the job, and now reads as closed".into());
         }
         let open = |id: &DescriptionId| {
-            let flags = restore.image.descriptions[id.0].flags & !O_DIRECT;
+            let flags = restore.image.description(*id)?.flags & !O_DIRECT;
             Ok((*id, open_own(&proc::own(&writer), flags)?.into()))
         };
         self.ends.iter().map(open).collect()

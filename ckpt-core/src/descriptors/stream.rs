@@ -153,7 +153,7 @@ impl Resource for Stream {
     }
 
     fn open(&self, restore: &mut Restore) -> Result<Made> {
-        let description = &restore.image.descriptions[self.id.0];
+        let description = restore.image.description(self.id)?;
         let given = restore.inherited.iter().find(|given| given.number == self.number);
         if let Some(file) =
             self.file.filter(|_| self.redirected(restore.image, &restore.inherited, restore.map).is_none())

@@ -167,7 +167,7 @@ impl Pair {
         unsafe { sys::ioctl(&master, TIOCSWINSZ, self.window) }?;
         set_modes(&master, self.modes)?;
         let slaves =
-            self.slaves.iter().map(|id| Ok((*id, open_slave(&master, restore.image.descriptions[id.0].flags)?)));
+            self.slaves.iter().map(|id| Ok((*id, open_slave(&master, restore.image.description(*id)?.flags)?)));
         let mut made = slaves.collect::<Result<Made>>()?;
         if !made.is_empty() || self.hung_up {
             self.refill(&master, &open_slave(&master, O_RDWR | O_NONBLOCK)?)?;
@@ -202,7 +202,8 @@ impl Resource for Terminal {
         match self {
             Self::Pair(pair) => pair.open(restore),
             Self::Outside(id) => {
-                let open = |path: &str| open_own(path.as_ref(), restore.image.descriptions[id.0].flags & O_ACCMODE);
+                let flags = restore.image.description(*id)?.flags;
+                let open = |path: &str| open_own(path.as_ref(), flags & O_ACCMODE);
                 Ok(vec![(*id, open("/dev/tty").or_else(|_| open("/dev/null"))?.into())])
             }
         }

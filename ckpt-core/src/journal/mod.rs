@@ -15,10 +15,11 @@ pub use undo::History;
 
 use crate::files::Stamp;
 use crate::types::{BytePath, Bytes};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use ckpt_storage::{Access, Key};
 use minicbor::{Decode, Encode};
 use std::fs;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 const LOG: &str = "log";
@@ -28,7 +29,10 @@ const BROKEN: &str = "broken";
 const SPARE: &str = "spare";
 /// Holds a journal for each node, of what ranks have done on its own disks.
 const NODES: &str = "nodes";
+const HEAD_BYTES: usize = 8;
 const CHECK_BYTES: usize = 8;
+/// An entry has two paths and a few numbers.
+const MAX_ENTRY_BYTES: usize = 64 << 10;
 const SEALED_AS: &[u8] = b"journal entry";
 
 /// Where a journal is.
@@ -125,13 +129,32 @@ fn check(bytes: &[u8]) -> [u8; CHECK_BYTES] {
     blake3::hash(bytes).as_bytes().as_chunks().0[0]
 }
 
+/// Its length twice, the second time inverted, then the body and a check.
+fn frame(body: Vec<u8>, key: Option<&Key>) -> Vec<u8> {
+    let body = key.map(|key| key.seal(SEALED_AS, &body)).unwrap_or(body);
+    let length = body.len() as u32;
+    [&length.to_le_bytes()[..], &(!length).to_le_bytes(), &body, &check(&body)].concat()
+}
+
+/// As many of the next `length` bytes as there are.
+fn next(log: &mut impl Read, length: usize) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    log.take(length as u64).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// A crash may leave zeros where the last entries were to be.
+fn is_zero_to_end(log: &mut impl Read) -> std::io::Result<bool> {
+    loop {
+        match next(log, MAX_ENTRY_BYTES)? {
+            block if block.is_empty() || !ckpt_storage::is_zero(&block) => return Ok(block.is_empty()),
+            _ => {}
+        }
+    }
+}
+
 impl Entry {
-    /// Its length twice, the second time inverted, then the entry and a check.
     fn framed(&self, key: Option<&Key>) -> Result<Vec<u8>> {
-        let body = minicbor::to_vec(self)?;
-        let body = key.map(|key| key.seal(SEALED_AS, &body)).unwrap_or(body);
-        let length = body.len() as u32;
-        Ok([&length.to_le_bytes()[..], &(!length).to_le_bytes(), &body, &check(&body)].concat())
+        Ok(frame(minicbor::to_vec(self)?, key))
     }
 
     fn check_copy(&self, segment: &Path, key: Option<&Key>) -> Result<()> {
@@ -139,7 +162,7 @@ impl Entry {
         let copy = segment.join(copy.to_string());
         let is_whole = copy.symlink_metadata().is_ok_and(|copy| copy.is_file())
             && known.as_ref().is_none_or(|known| copies::digest(&copy, key).is_ok_and(|found| found == *known));
-        anyhow::ensure!(is_whole, "{} is damaged, so {} cannot be put back", copy.display(), self.path.display());
+        ensure!(is_whole, "{} is damaged, so {} cannot be put back", copy.display(), self.path.display());
         Ok(())
     }
 
@@ -149,32 +172,36 @@ impl Entry {
         if segment.extension().is_some_and(|extension| extension == BROKEN) {
             bail!("the job changed its files when ckpt could not record how, so they cannot be put back");
         }
-        let log = segment.join(LOG);
-        let bytes = match fs::read(&log) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
-            read => read.with_context(|| format!("cannot read {}", log.display()))?,
+        let path = segment.join(LOG);
+        let (unreadable, damaged) = (
+            || format!("cannot read {}", path.display()),
+            || format!("{} is damaged, so the job's files cannot be put back", path.display()),
+        );
+        let mut log = match fs::File::open(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
+            opened => BufReader::new(opened.with_context(unreadable)?),
         };
-        let (mut entries, mut rest) = (Vec::new(), bytes.as_slice());
-        while let Some((head, after)) = rest.split_first_chunk::<8>().filter(|_| !ckpt_storage::is_zero(rest)) {
-            let [length, inverse] = [0, 1].map(|half| u32::from_le_bytes(head.as_chunks().0[half]));
-            let parts = after
-                .split_at_checked(length as usize)
-                .and_then(|(body, after)| Some((body, after.split_first_chunk()?)));
-            match parts {
-                None if inverse == !length => break,
-                Some((body, (sum, after))) if inverse == !length && *sum == check(body) => {
-                    let mut body = body.to_vec();
-                    let body = match key {
-                        Some(key) => key
-                            .open(SEALED_AS, &mut body)
-                            .with_context(|| format!("{} is not authentic", log.display()))?,
-                        None => &body,
-                    };
-                    entries.push(((bytes.len() - rest.len()) as u64, minicbor::decode(body)?));
-                    rest = after;
-                }
-                _ => bail!("{} is damaged, so the job's files cannot be put back", log.display()),
+        let (mut entries, mut offset) = (Vec::new(), 0);
+        while let [length, inverse] = *next(&mut log, HEAD_BYTES).with_context(unreadable)?.as_chunks().0 {
+            let [length, inverse] = [length, inverse].map(u32::from_le_bytes);
+            if [length, inverse] == [0, 0] && is_zero_to_end(&mut log).with_context(unreadable)? {
+                break;
             }
+            ensure!(inverse == !length && length as usize <= MAX_ENTRY_BYTES, damaged());
+            let mut rest = next(&mut log, length as usize + CHECK_BYTES).with_context(unreadable)?;
+            let Some((body, sum)) = rest.split_last_chunk_mut().filter(|(body, _)| body.len() == length as usize)
+            else {
+                break;
+            };
+            ensure!(*sum == check(body), damaged());
+            let body = match key {
+                Some(key) => {
+                    key.open(SEALED_AS, body).with_context(|| format!("{} is not authentic", path.display()))?
+                }
+                None => body,
+            };
+            entries.push((offset, minicbor::decode(body).with_context(damaged)?));
+            offset += (HEAD_BYTES + rest.len()) as u64;
         }
         Ok(entries)
     }
@@ -263,7 +290,7 @@ pub(crate) fn repeated(path: &Path, bytes: u64) -> String {
 }
 
 fn digest(path: &Path, length: u64) -> Result<Bytes> {
-    let file = std::io::Read::take(crate::files::open_own(path, libc::O_RDONLY)?, length);
+    let file = crate::files::open_own(path, libc::O_RDONLY)?.take(length);
     Ok(blake3::Hasher::new().update_reader(file)?.finalize().as_bytes().to_vec().into())
 }
 

@@ -113,3 +113,62 @@ fn a_torn_last_entry_is_dropped_and_any_other_fault_is_damage() {
         assert!(Entry::read_all(segment.path(), None).is_err(), "byte {flipped}");
     }
 }
+
+/// Mutants are read and judged, and never undone: their paths may be anyone's.
+#[test]
+fn any_log_is_judged_or_refused() {
+    for (key, kind) in [(None, "plain"), (Some(Key::new(b"key")), "sealed")] {
+        let (top, mut random) = (ckpt_fuzz::scratch(), StdRng::seed_from_u64(1));
+        let (work, access) = (top.path().join("work"), Access { key, ..Access::default() });
+        let journal = Journal::new(top.path(), top.path().join("spill"), &access);
+        let mut recorder = Recorder::new(journal.clone(), None);
+        fs::create_dir(&work).unwrap();
+        recorder.begin(1);
+        (0..60).for_each(|_| change(&mut random, &work, &mut recorder));
+        let segment = journal.segments().remove(0).1;
+        let (log, entries) = (fs::read(segment.join(LOG)).unwrap(), Entry::read_all(&segment, journal.key()).unwrap());
+        let accepts = |bytes: &[u8]| {
+            fs::write(segment.join(LOG), bytes).unwrap();
+            let history = History::read(&journal, 1, |_| PathMap::default(), None);
+            journal.verify().is_empty() & history.and_then(|history| history.check()).is_ok()
+        };
+        ckpt_fuzz::run(&format!("journal log, {kind}"), 500, std::slice::from_ref(&log), accepts);
+        let bodies: Vec<_> = entries.iter().map(|(_, entry)| minicbor::to_vec(entry).unwrap()).collect();
+        ckpt_fuzz::run(&format!("journal entry, {kind}"), 1000, &bodies, |body| {
+            accepts(&frame(body.into(), journal.key()))
+        });
+    }
+}
+
+#[test]
+fn a_log_with_a_huge_hole_is_read_in_little_memory() {
+    let segment = ckpt_fuzz::scratch();
+    let entry = Entry { path: "/some/file".into(), was: Was::Absent, time: 1 }.framed(None).unwrap();
+    let mut log = fs::File::create(segment.path().join(LOG)).unwrap();
+    log.write_all(&entry).and_then(|()| log.set_len(256 << 20)).unwrap();
+    let (entries, bytes) = ckpt_fuzz::peak_of(|| Entry::read_all(segment.path(), None).unwrap());
+    assert!(entries.len() == 1 && bytes < 1 << 20, "{bytes} bytes");
+}
+
+/// The paths are all within a directory of the test's, or do not exist.
+#[test]
+fn any_notice_is_heard() {
+    use ckpt_abi::notice::*;
+    use zerocopy::{FromBytes, IntoBytes};
+    let top = ckpt_fuzz::scratch();
+    let (work, base) = (top.path().join("work"), top.path().join("ck"));
+    [&work, &base].into_iter().for_each(|dir| fs::create_dir(dir).unwrap());
+    fs::write(work.join("file"), "text").unwrap();
+    let mut recorder = Recorder::new(Journal::new(&base, top.path().join("spill"), &Access::default()), None);
+    recorder.begin(1);
+    let mut witness = crate::witness::Witness::new(&work, &base, recorder);
+    let samples = [OPEN, CREATE, REMOVE, RENAME, WATCH, TRUNCATE, CHANGE_MODE, IPC].map(|kind| {
+        [Notice { kind, detail: libc::O_RDWR, directories: [libc::AT_FDCWD; 2] }.as_bytes(), b"file\0other\0"].concat()
+    });
+    ckpt_fuzz::run("notice", 4000, &samples, |bytes| {
+        let Ok((notice, paths)) = Notice::read_from_prefix(bytes) else { return false };
+        let within = |path| [work.as_os_str().as_encoded_bytes(), b"/", path].concat();
+        let paths: Vec<_> = paths.split(|byte| *byte == 0).take(3).map(within).collect();
+        witness.hear(nix::unistd::Pid::this(), notice, &paths.join(&0)).is_ok()
+    });
+}

@@ -55,7 +55,7 @@ impl Entry {
     }
 
     /// The parity of encrypted chunks is as long as they are.
-    fn is_possible(&self) -> bool {
+    pub(crate) fn is_possible(&self) -> bool {
         let [plain, stored] = [self.plain_len, self.stored_len].map(|len| len as usize);
         plain <= CHUNK_BYTES + Key::OVERHEAD && (1..=plain.min(CHUNK_BYTES) + Key::OVERHEAD).contains(&stored)
     }
