@@ -15,9 +15,11 @@ fn too_long() -> io::Error {
     io::Error::other("a message is longer than 1 GiB")
 }
 
-/// Signs each message of one direction, or checks it.
+/// Encrypts each message of one direction, or decrypts it.
 pub(crate) trait Seal: Send {
-    fn tag(&mut self, body: &[u8]) -> [u8; 32];
+    fn close(&mut self, body: &mut Vec<u8>) -> Option<()>;
+    /// Nothing if it is not authentic, or out of turn.
+    fn open<'a>(&mut self, body: &'a mut [u8]) -> Option<&'a [u8]>;
 }
 
 pub struct Link {
@@ -54,14 +56,11 @@ impl Inbox {
         if (&mut self.reader).take(length as u64).read_to_end(&mut body)? < length {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        if let Some(seal) = &mut self.seal {
-            let mut tag = [0; 32];
-            self.reader.read_exact(&mut tag)?;
-            if tag.iter().zip(seal.tag(&body)).fold(0, |difference, (one, other)| difference | (one ^ other)) != 0 {
-                return Err(io::Error::other("a message has been tampered with"));
-            }
-        }
-        minicbor::decode(&body).map_err(io::Error::other)
+        let body = match &mut self.seal {
+            Some(seal) => seal.open(&mut body).ok_or_else(|| io::Error::other("a message has been tampered with"))?,
+            None => &body,
+        };
+        minicbor::decode(body).map_err(io::Error::other)
     }
 
     /// Whether a message has been read from the socket already, so that polling would not show it.
@@ -84,12 +83,11 @@ impl AsFd for Inbox {
 impl Outbox {
     /// The caller ignores or blocks `SIGPIPE`.
     pub fn send(&mut self, message: &impl Encode<()>) -> io::Result<()> {
-        let body = minicbor::to_vec(message).map_err(io::Error::other)?;
-        if body.len() > LONGEST {
+        let mut body = minicbor::to_vec(message).map_err(io::Error::other)?;
+        if self.seal.as_mut().is_some_and(|seal| seal.close(&mut body).is_none()) || body.len() > LONGEST {
             return Err(too_long());
         }
-        let tag = self.seal.as_mut().map(|seal| seal.tag(&body));
-        let frame = [&(body.len() as u32).to_le_bytes()[..], &body, tag.as_ref().map_or(&[][..], |tag| tag)].concat();
+        let frame = [&(body.len() as u32).to_le_bytes()[..], &body].concat();
         frame.chunks(PIECE).try_for_each(|piece| self.socket.write_all(piece))
     }
 
