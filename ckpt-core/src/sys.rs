@@ -5,7 +5,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr};
 use nix::unistd::Pid;
 use std::cmp::Ordering;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const KCMP_FILE: i32 = 0;
@@ -15,6 +15,8 @@ pub const KCMP_FS: i32 = 3;
 pub const KCMP_SYSVSEM: i32 = 6;
 const KCMP_EPOLL_TFD: i32 = 7;
 const SIOCATMARK: u64 = 0x8905;
+/// How long a listener may have no room for another connection.
+const CONNECT_SECONDS: i64 = 2;
 
 fn kcmp(tasks: [Pid; 2], kind: i32, indexes: [u64; 2]) -> nix::Result<Ordering> {
     // SAFETY: the kernel only reads, and checks any pointer.
@@ -173,8 +175,15 @@ impl Listener {
 
     /// The next connection, and the process that made it. Root's listener serves everyone but tells who they are.
     pub fn accept(&self, patience: Duration) -> Option<(OwnedFd, Peer)> {
-        ready(&self.socket, libc::POLLIN, patience);
-        self.accept_waiting()
+        let began = Instant::now();
+        // A stranger's connection must not end the wait.
+        while ready(&self.socket, libc::POLLIN, patience.saturating_sub(began.elapsed())) != 0 {
+            match self.accept_waiting() {
+                None if began.elapsed() < patience => {}
+                accepted => return accepted,
+            }
+        }
+        None
     }
 
     pub fn accept_waiting(&self) -> Option<(OwnedFd, Peer)> {
@@ -188,7 +197,13 @@ impl Listener {
     /// Connects to a listener of this user's, or of anyone's for root.
     pub fn connect(token: u64) -> Option<OwnedFd> {
         let socket = Self::socket(SockFlag::empty()).ok()?;
-        nix::sys::socket::connect(socket.as_raw_fd(), &Self::address(token).ok()?).ok()?;
+        // Anyone may take a free name, and never accept.
+        let wait = |seconds| set_option(&socket, libc::SOL_SOCKET, libc::SO_SNDTIMEO, &[seconds, 0i64]).ok();
+        let address = Self::address(token).ok()?;
+        wait(CONNECT_SECONDS)?;
+        let mut tries = std::iter::repeat_with(|| nix::sys::socket::connect(socket.as_raw_fd(), &address));
+        tries.find(|outcome| *outcome != Err(Errno::EINTR))?.ok()?;
+        wait(0)?;
         Peer::of(&socket).map(|_| socket)
     }
 
@@ -250,4 +265,18 @@ pub fn send(socket: impl AsFd, data: &[u8], descriptors: &[RawFd], flags: i32) -
 pub fn exit_now(status: i32) -> ! {
     // SAFETY: it does not return.
     unsafe { libc::_exit(status) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_that_never_accepts_is_given_up() {
+        let squatter = Listener::claim(rand::random()).unwrap();
+        nix::sys::socket::listen(&squatter.socket, nix::sys::socket::Backlog::new(0).unwrap()).unwrap();
+        let first = Listener::connect(squatter.token).unwrap();
+        assert_eq!(option(&first, libc::SOL_SOCKET, libc::SO_SNDTIMEO), Ok([0i64; 2]));
+        assert!(Listener::connect(squatter.token).is_none());
+    }
 }

@@ -156,7 +156,9 @@ impl<'a> Reborn<'a> {
         memory.put(agent.variable(agent::LEFTOVER), &[slots.start, slots.length()])?;
         let entry = [agent.layout.enter, agent.layout.stack, listener.token, slots.start + STACK_BYTES];
         remote.depart(Call::new("jump", JUMP, entry.map(Into::into).into()))?;
-        let mut connections = (0..10).filter_map(|_| listener.accept(Duration::from_secs(1)));
+        let began = std::time::Instant::now();
+        let tries = std::iter::from_fn(|| Duration::from_secs(10).checked_sub(began.elapsed()));
+        let mut connections = tries.filter_map(|patience| listener.accept(patience));
         let (socket, _) = connections.find(|(_, peer)| peer.pid == pid).context("its agent does not answer")?;
         let remote = Remote::greet(pid, socket, Some(memory), Box::new(|| ()))?;
         remote.one(call!(SYS_munmap, landing.whole.start, landing.whole.length()))?;

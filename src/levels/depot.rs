@@ -80,7 +80,7 @@ fn start(listener: Listener, ticket: &Ticket, dir: &JobDir) -> Result<()> {
             Ok(depot) => depot.admit(&listener),
             Err(error) => {
                 let refusal = Err::<(), _>(format!("{error:#}"));
-                for (socket, _) in std::iter::from_fn(|| listener.accept(HEARTBEAT)) {
+                for (socket, _) in std::iter::from_fn(|| listener.accept(HEARTBEAT)).filter(|(_, peer)| peer.trusted) {
                     let mut link = Link::new(socket);
                     _ = link.inbox.receive::<Call>().and_then(|_| link.outbox.send(&refusal));
                 }

@@ -103,7 +103,7 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
         if has_closes {
             watch.journalled(lock(&watch.witness).catch_up());
         }
-        connected.extend(has_caller.then(|| listener.accept_waiting()).flatten());
+        connected.extend(has_caller.then(|| listener.accept_waiting()).flatten().filter(|(_, peer)| peer.trusted));
         for (socket, peer) in std::mem::take(&mut connected) {
             let length = match sys::receive(&socket, &mut message, libc::MSG_DONTWAIT) {
                 Err(nix::Error::EAGAIN) => {
@@ -112,7 +112,7 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
                 }
                 received => received.map_or(0, |(length, _)| length),
             };
-            match Notice::read_from_prefix(&message[..length]).ok().filter(|_| peer.trusted) {
+            match Notice::read_from_prefix(&message[..length]).ok() {
                 Some((notice, _)) if matches!(notice.kind, TERMINATE | SHIELD | DEFER) => {
                     held.extend(Held::new(notice, socket, peer.pid, watch).map(|signal| (signal, Instant::now())));
                     continue;
