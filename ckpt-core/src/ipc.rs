@@ -92,7 +92,9 @@ fn status(kind: u64, id: i32) -> Option<Status> {
             _ => (msgctl(id, IPC_STAT, &mut queue), queue.msg_perm, queue.msg_qbytes),
         }
     };
-    (result == 0 && rights.uid == nix::unistd::geteuid().as_raw()).then_some(Status {
+    // Whoever has made an object can give it to anyone, and keeps an owner's rights.
+    let user = nix::unistd::geteuid().as_raw();
+    (result == 0 && rights.uid == user && [0, user].contains(&rights.cuid)).then_some(Status {
         key: rights.__key,
         mode: rights.mode.into(),
         size,
@@ -184,7 +186,7 @@ impl SystemV {
         });
         let id = id.with_context(|| format!("cannot make the System V object with key {key:#x} again"))?;
         ensure!(
-            kind == MESSAGE_QUEUE || status(kind, id).is_some_and(|found| found.size == size),
+            status(kind, id).is_some_and(|found| kind == MESSAGE_QUEUE || found.size == size),
             "another System V object has the key {key:#x}"
         );
         restore.system_v.insert((kind, self.ids[0]), id);

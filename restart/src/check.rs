@@ -8,6 +8,7 @@ use ckpt_core::image::Image;
 use ckpt_core::journal::History;
 use ckpt_core::memory::Backing;
 use ckpt_core::types::PathMap;
+use ckpt_storage::private;
 
 pub fn host(image: &Image, history: &History, map: &PathMap) -> Result<()> {
     if let Some(missing) = cpu::missing(&image.surroundings.cpu_features) {
@@ -23,6 +24,7 @@ pub fn host(image: &Image, history: &History, map: &PathMap) -> Result<()> {
     let directories = image.live().filter_map(|(_, live)| live.attributes.directory.as_deref());
     for path in directories.chain(descriptors::needed_paths(image)) {
         let (comes_back, path) = (image.scratch_directories.iter().any(|scratch| **scratch == *path), map.apply(path));
+        private::check_way(&path)?;
         if !comes_back && !history.covers(&path) && path.symlink_metadata().is_err() {
             bail!(
                 "{} is missing, and the job uses it; put it back, or name its new place with --map OLD=NEW",
@@ -30,7 +32,7 @@ pub fn host(image: &Image, history: &History, map: &PathMap) -> Result<()> {
             );
         }
     }
-    Ok(())
+    Ok(image.scratch_directories.iter().try_for_each(|directory| private::check_way(&map.apply(directory)))?)
 }
 
 /// Verifies what is read only after files have been touched. Anonymous memory is verified as it is loaded.

@@ -116,6 +116,7 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
     observer.rolled_back()?;
     for directory in &scratch {
         _ = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory);
+        ckpt_storage::private::check_way(directory)?;
         witness.adopt(directory);
     }
     for (file, path) in image.files.iter().map(|file| (file, map.apply(&file.path))) {

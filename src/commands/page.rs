@@ -48,7 +48,11 @@ pub fn report(dir: &JobDir, file: &Path) -> Result<Report> {
         checkpoints: chronicle.milestones.iter().map(checkpoint).collect(),
     };
     // It shows the command line, which is as private as the rest.
-    let out = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(file);
+    let open = |is_new| {
+        ckpt_storage::private::check_way(file).map_err(std::io::Error::other)?;
+        std::fs::File::options().write(true).create_new(is_new).truncate(true).mode(0o600).open(file)
+    };
+    let out = open(file.symlink_metadata().is_err());
     out.and_then(|mut out| out.write_all(ckpt_report::page(&story).as_bytes()))
         .with_context(|| format!("cannot write {}", file.display()))?;
     Ok(Report { json: json!({"file": file.to_string_lossy()}), text: format!("wrote {}", file.display()) })

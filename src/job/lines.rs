@@ -95,7 +95,7 @@ pub fn numbered(
     trust: Trust,
 ) -> Result<PathBuf> {
     let (lines, claim) = (first.join(LINES), prefixes(allocation)[1].clone() + ".line.");
-    private::create_dir(&lines)?;
+    private::create_dir_among_others(&lines, trust)?;
     private::check(first, trust)?;
     let name = |number: u32| match number {
         1 => first.to_owned(),
@@ -273,7 +273,8 @@ pub enum Sign {
 impl Signpost {
     /// `first` is the directory that the line's identity or its `--dir` leads to.
     pub fn new(first: &Path, allocation: &Allocation, launch: &str) -> Self {
-        Self(first.join(LINES).join(format!("{}.launch.{}", prefixes(allocation)[0], short_hash(&[launch.as_bytes()]))))
+        let name = format!("{}.launch.{}", prefixes(allocation)[0], short_hash(&[launch.as_bytes()]));
+        Self(first.join(LINES).join(name))
     }
 
     /// Only the first sign counts.
@@ -282,8 +283,9 @@ impl Signpost {
             Sign::RunIn(dir) => dir,
             Sign::Exit(status) => status.to_string().into(),
         };
-        _ = self.0.parent().map(private::create_dir);
-        _ = symlink(target, &self.0);
+        if self.0.parent().is_some_and(|lines| private::create_dir_among_others(lines, Trust::OwnerOnly).is_ok()) {
+            _ = symlink(target, &self.0);
+        }
     }
 
     /// Whether rank 0 has at least been here.

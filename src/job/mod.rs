@@ -60,7 +60,7 @@ impl JobDir {
 
     /// Opens a directory for a job to run in, making it if need be.
     pub fn create(name: &Path, trust: Trust) -> Result<Self> {
-        private::create_dir(name)?;
+        private::create_dir_among_others(name, trust)?;
         // One that the user has made for the purpose becomes as private as one that we make.
         if fs::read_dir(name).is_ok_and(|mut entries| entries.next().is_none())
             && name.metadata()?.uid() == nix::unistd::geteuid().as_raw()
@@ -79,6 +79,7 @@ impl JobDir {
     /// Opens the directory of an existing job: the one named, or the only one in the default place.
     pub fn open(name: Option<&Path>, trust: Trust) -> Result<Self> {
         let name = name.map_or_else(only_job, |name| Ok(name.to_owned()))?;
+        trust.check_way(&name)?;
         fs::read_dir(&name).with_context(|| format!("cannot open {}", name.display()))?;
         ensure!(holds_job(&name), "{} is not a job's checkpoint directory", name.display());
         Self::at(&name, trust)
@@ -162,9 +163,16 @@ impl JobDir {
         journal
     }
 
-    /// What the launches of the running attempt need.
+    /// What the launches of the running attempt need. The dynamic linker checks no signature, so with a key, which is
+    /// there for when `DIR` is not trusted, this is under the user's home.
     pub fn steps(&self) -> PathBuf {
-        self.path.join("steps")
+        let home = ckpt_policy::state_directory().filter(|_| self.has_key());
+        let name = || format!("steps-{}", lines::short_hash(&[self.path.as_os_str().as_encoded_bytes()]));
+        home.map_or_else(|| self.path.join("steps"), |home| home.join(name()))
+    }
+
+    pub fn has_key(&self) -> bool {
+        self.access.key.is_some() || self.levels.key.is_some()
     }
 
     /// Where a restart keeps what it cuts off or replaces.

@@ -90,6 +90,7 @@ impl Local {
 
     /// Other users may write in the directory that was given.
     fn check(&self, access: &Access) -> Result<()> {
+        access.trust.check_way(&self.given)?;
         for step in self.given.join(&self.job).ancestors().take(2).collect::<Vec<_>>().into_iter().rev() {
             ensure!(!step.is_symlink(), "{} is a symbolic link", step.display());
             private::check(step, access.trust)?;
@@ -100,7 +101,7 @@ impl Local {
     fn make(&self, dir: &Path, access: &Access) -> Result<()> {
         let top = self.given.join(&self.job);
         let user = top.parent().unwrap_or(&top);
-        private::create_dir(user)?;
+        private::create_dir_among_others(user, access.trust)?;
         ensure!(!user.is_symlink(), "{} is a symbolic link", user.display());
         private::check(user, access.trust).and_then(|()| private::create_dir(&top))?;
         self.check(access)?;
@@ -230,6 +231,7 @@ impl JobDir {
     pub fn tended(&self) -> Vec<(String, Store)> {
         let own = self.roots.iter().filter(|root| root.is_ours && root.path.ends_with(host()));
         own.flat_map(|root| names(&root.path).map(|name| (name.clone(), self.store_at(&root.path, &name, &name))))
+            .filter(|(_, store)| self.access.trust.check_way(store.path()).is_ok())
             .collect()
     }
 

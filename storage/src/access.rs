@@ -23,6 +23,11 @@ pub enum Trust {
 }
 
 impl Trust {
+    /// [`check_way`](crate::private::check_way), unless anyone is trusted.
+    pub fn check_way(self, path: &Path) -> Result<()> {
+        if self == Self::Anyone { Ok(()) } else { crate::private::check_way(path) }
+    }
+
     pub(crate) fn admit(self, path: &Path, metadata: &Metadata) -> Result<()> {
         let cause = if self == Self::Anyone {
             return Ok(());

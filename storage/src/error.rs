@@ -26,6 +26,12 @@ pub enum Error {
     Untrusted { path: PathBuf, cause: String },
 
     #[error(
+        "{} belongs to another user (uid {owner}), who may have planted it in a shared directory; have it removed, or use another path",
+        path.display()
+    )]
+    Planted { path: PathBuf, owner: u32 },
+
+    #[error(
         "{} is in storage format {version}, and this ckpt reads up to format {}; use a newer ckpt",
         path.display(),
         record::VERSION

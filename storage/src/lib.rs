@@ -26,6 +26,7 @@ mod key;
 mod manifest;
 mod pack;
 mod parity;
+mod planted;
 pub mod private;
 mod reader;
 mod record;

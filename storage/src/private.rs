@@ -7,6 +7,7 @@ use minicbor::bytes::{ByteSlice, ByteVec};
 
 use crate::error::Context;
 use crate::file::{self, Draft, Input};
+pub use crate::planted::{check_way, is_anchored};
 use crate::record::{self, Kind};
 use crate::{Result, Trust};
 
@@ -21,6 +22,11 @@ pub fn create_dir(path: &Path) -> Result<()> {
         let _ = file::sync_dir(parent);
     }
     Ok(())
+}
+
+/// The same where others may write. One of them may be quicker, so the way is checked before and after.
+pub fn create_dir_among_others(path: &Path, trust: Trust) -> Result<()> {
+    trust.check_way(path).and_then(|()| create_dir(path)).and_then(|()| trust.check_way(path))
 }
 
 /// Refuses a file or directory that another user owns or may write, unless anyone is trusted.

@@ -103,6 +103,8 @@ impl Resource for MessageQueue {
         // SAFETY: the attributes are an `mq_attr`, and the call makes a descriptor.
         let queue = unsafe { sys::adopt(libc::mq_open(name.as_ptr(), flags, self.mode & 0o777, attributes.as_ptr())) };
         let queue = File::from(queue.with_context(|| format!("cannot make the message queue {name:?}"))?);
+        let owner = std::os::unix::fs::MetadataExt::uid(&queue.metadata()?);
+        anyhow::ensure!(owner == nix::unistd::geteuid().as_raw(), "another user has the message queue {name:?}");
         if self.name.is_none() {
             // SAFETY: the name is a string.
             unsafe { libc::mq_unlink(name.as_ptr()) };

@@ -94,6 +94,7 @@ impl Resource for Pipe {
                     mkfifo(&path, Mode::from_bits_truncate(*mode))
                         .with_context(|| format!("cannot make {}", path.display()))?;
                 }
+                ckpt_storage::private::check_way(&path)?;
                 ensure!(path.metadata()?.file_type().is_fifo(), "{} is no longer a FIFO", path.display());
                 (None, open_own(&path, O_RDWR | O_NONBLOCK)?.into())
             }

@@ -8,6 +8,7 @@ use crate::journal::History;
 use crate::proc;
 use crate::types::PathMap;
 use anyhow::{Context, Result, bail};
+use ckpt_storage::private;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::fs;
@@ -66,6 +67,13 @@ impl File {
         way.filter(|_| self.is_stored(loader)).map_or(Ok(()), |through| refill(self, path, through, loader))
     }
 
+    /// Another user's file will do if it is the very one that the job had: nobody can set the time of a change.
+    fn check_way(&self, path: &Path) -> Result<()> {
+        let is_untouched = || fs::metadata(path).is_ok_and(|now| Stamp::of(&now) == self.stamp);
+        let is_used = self.held || !matches!(self.role, Role::Source);
+        if self.has_name() && is_used && !is_untouched() { Ok(private::check_way(path)?) } else { Ok(()) }
+    }
+
     fn has_name(&self) -> bool {
         !matches!(self.role, Role::Deleted | Role::Memory { .. })
     }
@@ -97,6 +105,7 @@ impl<'a> Rollback<'a> {
         let paths: Vec<PathBuf> = files.iter().map(|file| map.apply(&file.path)).collect();
         let (mut findings, mut changed) = (Vec::new(), history.check()?);
         for (index, (file, path)) in files.iter().zip(&paths).enumerate() {
+            file.check_way(path)?;
             let judged = file.has_name() && !history.covers(path);
             let mut finding = judged
                 .then(|| file.compare(path, loader))
@@ -152,6 +161,9 @@ impl<'a> Rollback<'a> {
                 }
                 let finding = finding.map_or_else(|| file.compare(path, self.loader), Ok)?;
                 can_restore(file, path, finding, self.loader)?;
+                if finding != Finding::Same {
+                    file.check_way(path)?;
+                }
                 let is_shared = file.role == Role::Stream { shared: true } || shared.contains(path.as_path());
                 match (file.role, finding) {
                     (_, Finding::Same) => {}
@@ -261,9 +273,14 @@ pub fn cut(path: &Path, earlier: Stamp, aside: &mut Aside) -> Result<()> {
 /// Works in place, since the restart's own streams may lead to the file.
 fn rewrite(saved: &File, path: &Path, shared: bool, loader: Loader, aside: &mut Aside) -> Result<()> {
     let content = saved.content.context("it was not stored")?;
-    if path.symlink_metadata().is_err() {
+    let is_missing = path.symlink_metadata().is_err();
+    if is_missing {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
-        fs::File::create_new(path)?.set_permissions(fs::Permissions::from_mode(saved.mode))?;
+    }
+    private::check_way(path)?;
+    if is_missing {
+        let file = open_own(path, libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL)?;
+        file.set_permissions(fs::Permissions::from_mode(saved.mode))?;
     } else if shared {
         return refill(saved, path, None, loader);
     } else {

@@ -227,9 +227,18 @@ impl Journal {
         self.access.key.as_ref()
     }
 
+    /// The spill may lie in a shared directory, and is not used while another user has its name.
+    fn own_spill(&self) -> Option<&PathBuf> {
+        Some(&self.spill).filter(|spill| self.access.trust.check_way(spill).is_ok())
+    }
+
+    fn places(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.dir].into_iter().chain(self.own_spill())
+    }
+
     /// Its segments and the marks of broken ones, oldest first.
     fn segments(&self) -> Vec<(u64, PathBuf)> {
-        let entries = [&self.dir, &self.spill].into_iter().flat_map(fs::read_dir).flatten().flatten();
+        let entries = self.places().flat_map(fs::read_dir).flatten().flatten();
         let mut found: Vec<_> = entries
             .filter_map(|entry| Some((entry.file_name().to_str()?.split('.').next()?.parse().ok()?, entry.path())))
             .collect();
@@ -239,8 +248,7 @@ impl Journal {
 
     /// Those of every node too.
     fn all_segments(&self) -> Vec<(u64, PathBuf)> {
-        let nodes =
-            [&self.dir, &self.spill].into_iter().flat_map(|top| fs::read_dir(top.join(NODES))).flatten().flatten();
+        let nodes = self.places().flat_map(|top| fs::read_dir(top.join(NODES))).flatten().flatten();
         let nodes: std::collections::BTreeSet<_> = nodes.map(|node| node.file_name()).collect();
         nodes.into_iter().flat_map(|node| self.of_node(node).segments()).chain(self.segments()).collect()
     }
@@ -264,8 +272,9 @@ impl Journal {
         if segment == u64::MAX {
             _ = fs::remove_file(self.dir.join(SPARE));
         }
-        let nodes = fs::read_dir(self.spill.join(NODES)).into_iter().flatten().flatten().map(|node| node.path());
-        nodes.chain([self.spill.join(NODES), self.spill.clone()]).for_each(|unused| _ = fs::remove_dir(unused));
+        let Some(spill) = self.own_spill() else { return Ok(()) };
+        let nodes = fs::read_dir(spill.join(NODES)).into_iter().flatten().flatten().map(|node| node.path());
+        nodes.chain([spill.join(NODES), spill.clone()]).for_each(|unused| _ = fs::remove_dir(unused));
         Ok(())
     }
 

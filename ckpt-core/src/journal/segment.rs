@@ -55,9 +55,11 @@ impl Segment {
         Self { dir, base, errand, key, log: None, unsynced: false, broken: false, count: 0, time: 0, saved, linked }
     }
 
-    /// Another share, in the journal's spill, that begins as if nothing were saved. Nothing if this is that one.
+    /// Another share, in the journal's spill, that begins as if nothing were saved. Nothing if this is that one, or
+    /// if another user has taken its name.
     pub fn spilled(&self, journal: &Journal) -> Option<Self> {
         let dir = journal.spill.join(self.dir.strip_prefix(&journal.dir).ok()?);
+        journal.access.trust.check_way(&dir).ok()?;
         let fresh = Self::new(journal, Path::new(""), &Arc::default());
         Some(Self { dir, base: "/".into(), errand: None, time: self.time, ..fresh })
     }

@@ -163,6 +163,7 @@ impl History {
         for segment in &self.segments {
             for (part, _, entry @ Entry { path, was, .. }) in &segment.entries {
                 entry.check_copy(part, self.key.as_ref())?;
+                entry.check_ways()?;
                 match was {
                     _ if self.shared.contains(&path.0) => {}
                     Was::Shorter { stamp, digest } if !self.is_reused(path) && !copied.contains(&stamp.inode) => {
@@ -274,8 +275,18 @@ fn can_cut(path: &Path, earlier: Stamp, known: Option<&crate::types::Bytes>) -> 
 }
 
 impl Entry {
+    fn check_ways(&self) -> Result<()> {
+        match &self.was {
+            Was::Appended(_) => return Ok(()),
+            Was::Moved { to, .. } => private::check_way(to)?,
+            _ => {}
+        }
+        Ok(private::check_way(&self.path)?)
+    }
+
     fn undo(&self, segment: &Path, key: Option<&Key>, aside: &mut Aside, notes: &mut Vec<String>) -> Result<()> {
         let (path, found) = (&self.path.0, self.path.symlink_metadata().ok());
+        self.check_ways()?;
         let mut clear = || match &found {
             Some(found) if found.is_dir() => {
                 fs::remove_dir(path).context("it is now a directory that holds others' files")
@@ -285,6 +296,7 @@ impl Entry {
         // A node's own scratch directories are not there on another node.
         if matches!(self.was, Was::File { .. } | Was::Symlink(_) | Was::Node { .. }) && found.is_none() {
             fs::create_dir_all(path.parent().unwrap_or(path))?;
+            self.check_ways()?;
         }
         match &self.was {
             Was::Absent => match clear() {
@@ -311,7 +323,8 @@ impl Entry {
                 } else if digest(path, u64::MAX)? != copies::digest(&copy, key)? {
                     aside.copy(path, 0)?;
                 }
-                let mut file = open_own(path, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC)?;
+                let way = if same_file(stamp.inode) { libc::O_TRUNC } else { libc::O_CREAT | libc::O_EXCL };
+                let mut file = open_own(path, libc::O_WRONLY | way)?;
                 copies::read(&copy, &mut file, key)?;
                 _ = file
                     .set_permissions(Permissions::from_mode(*mode))

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::harness::{Job, REFUSED, Sandbox};
+use crate::harness::{Job, Mpi, Outcome, REFUSED, Sandbox};
 
 #[test]
 fn stored_files_are_private_whatever_the_umask() {
@@ -38,4 +38,45 @@ fn a_store_that_others_may_write_is_refused_unless_trusted() {
         assert_eq!(sandbox.read("out"), job.line(0));
         job.finish_with("ckpt restart ck --trust");
     }
+}
+
+#[test]
+fn ranks_load_no_agent_from_a_directory_that_others_could_swap() {
+    let sandbox = Mpi::Mpich.sandbox(crate::mpi::RING);
+    sandbox.succeed("sh -c 'chmod 755 .. ../home && chmod 777 .'");
+    let mut job = Job::start(&sandbox, &Mpi::Mpich.line(2));
+    assert!(sandbox.succeed("find ck ../home -name '*.so'").stdout.starts_with("../home/.cache/ckpt/"));
+    job.stop();
+    job.finish();
+}
+
+/// Runs a command after `mount`. In its user namespace, root's files are another user's.
+fn beside_a_stranger(sandbox: &Sandbox, mount: &str, command: &str) -> Outcome {
+    sandbox.run(&format!("unshare --map-root-user --mount sh -c 'mount {mount} && exec {command}'"))
+}
+
+#[test]
+fn a_strangers_link_is_not_followed_to_the_checkpoint_directory() {
+    let sandbox = Sandbox::new();
+    sandbox.succeed("mkdir -m 1777 shared shared/proc");
+    let (mount, through) = ("--rbind /proc shared/proc", "--dir shared/proc/self/cwd/ck true");
+    beside_a_stranger(&sandbox, mount, &format!("ckpt-run {through}"))
+        .exits(REFUSED)
+        .says("proc/self belongs to another");
+    assert!(!sandbox.path("ck").exists());
+    beside_a_stranger(&sandbox, mount, &format!("ckpt-run --trust {through}")).exits(0);
+    assert!(sandbox.path("ck").exists());
+}
+
+#[test]
+fn nothing_is_written_to_a_strangers_file_in_a_shared_directory() {
+    let sandbox = Sandbox::with_heap();
+    sandbox.succeed("mkdir -m 1777 shared");
+    let mut job = Job::protect(&sandbox, "sh -c 'exec ./job 3<> shared/file'");
+    job.stop();
+    for command in ["ckpt restart ck", "ckpt report ck --output shared/file"] {
+        let outcome = beside_a_stranger(&sandbox, "--bind /dev/null shared/file", command);
+        assert_ne!(outcome.says("shared/file belongs to another user").status, 0);
+    }
+    job.finish();
 }
