@@ -102,11 +102,12 @@ fn await_sign(signpost: &Signpost) -> Result<Sign> {
 /// In the other ranks. With `skips_finished`, rank 0 may find that there is nothing to do.
 pub fn follow(
     name: Option<&Path>,
-    trust: Trust,
+    (trust, key_file): (Trust, Option<&Path>),
     command: &[OsString],
     skips_finished: bool,
     signpost: Option<Signpost>,
 ) -> Result<u8> {
+    let key = key_file.map(ckpt_storage::Key::read).transpose()?;
     let (lookout, mut has_seen_owner) = await_turn(name);
     let shown = match signpost.as_ref().map(await_sign).transpose()? {
         Some(Sign::Exit(status)) => return Ok(status),
@@ -117,7 +118,9 @@ pub fn follow(
     has_seen_owner |= shown.is_some();
     let (mut alive_at, mut pause, mut locked_out_at) = (Instant::now(), POLLS[0], None);
     loop {
-        if let Ok(dir) = JobDir::open(name, trust) {
+        if let Ok(mut dir) = JobDir::open(name, trust) {
+            // The record could deny that there is a key, and so lead to a ticket in `DIR`.
+            dir.set_key(key.clone());
             // A ticket that an earlier attempt has left leads nowhere, and is soon removed.
             let ticket = Ticket::read(&dir.steps().join(steps::OUTSIDE), trust).ok();
             let joined = match ticket.map(|ticket| anyhow::Ok((JobDir::of_rank(&ticket.job)?, ticket))) {

@@ -279,16 +279,20 @@ impl Steps {
         Ok(())
     }
 
-    /// A place that every node sees, and that `LD_PRELOAD` can name.
+    /// A place that every node sees, and that `LD_PRELOAD` can name: if possible, one that no other user can swap.
     fn library_place(&self) -> Result<PathBuf> {
         let cache = ckpt_policy::state_directory();
+        anyhow::ensure!(cache.is_some() || !self.dir.has_key(), "with a key, ranks start from ~/.cache/ckpt; set HOME");
         let is_fit = |place: &PathBuf| {
             !place.as_os_str().as_bytes().iter().any(|byte| b" :,$".contains(byte))
                 && private::create_dir(place).is_ok()
+                && private::check(place, self.dir.access.trust).is_ok()
                 && statvfs(place).is_ok_and(|system| !system.flags().contains(FsFlags::ST_NOEXEC))
         };
-        [self.dir.steps()].into_iter().chain(cache).find(is_fit).context(
-            "ranks cannot load a library from the checkpoint directory or from ~/.cache/ckpt; use a --dir that allows programs, and has no space, comma, colon or $ in its path",
+        let mut fit = [self.dir.steps()].into_iter().chain(cache).filter(is_fit);
+        let best = fit.clone().find(|place| private::is_anchored(place)).or_else(|| fit.next());
+        best.context(
+            "ranks cannot load a library from the checkpoint directory (never with a key) or from ~/.cache/ckpt; use a --dir or HOME that allows programs, and has no space, comma, colon or $ in its path",
         )
     }
 

@@ -200,7 +200,10 @@ impl<'a> Attempt<'a> {
             (self.place.line.clone(), self.commanded),
         );
         self.place.commit();
-        match supervisor::supervise(self.dir, self.lease, self.sockets, past, job, clock) {
+        let steps = Some(self.dir.steps()).filter(|steps| !steps.starts_with(&path));
+        let outcome = supervisor::supervise(self.dir, self.lease, self.sockets, past, job, clock);
+        _ = steps.map(std::fs::remove_dir);
+        match outcome {
             // A restart needs a process with one thread.
             Err(error) if error.is::<Again>() => {
                 self.birthright.hand_over()?;
@@ -271,7 +274,8 @@ pub fn run(run: Run, line: Option<Arc<Line>>) -> Result<u8> {
     let first = run.dir.clone().unwrap_or_else(|| JobDir::default_for(&identity));
     let place = Place::new(line, &first);
     if outside::rank().is_some_and(|rank| rank > 0) {
-        return outside::follow(Some(&first), trust, &run.command, wish == Earlier::Resume, place.signpost);
+        let access = (trust, run.options.access.key_file.as_deref());
+        return outside::follow(Some(&first), access, &run.command, wish == Earlier::Resume, place.signpost);
     }
     place.conclude(|| {
         let numbered = place
@@ -290,7 +294,8 @@ pub fn restart(restart: Restart, line: Option<Arc<Line>>) -> Result<u8> {
     let dir = JobDir::open(restart.dir.as_deref(), trust)?;
     let place = Place::new(line, &dir.path);
     if is_follower {
-        return outside::follow(Some(&dir.path), trust, &[], false, place.signpost);
+        let access = (trust, restart.options.access.key_file.as_deref());
+        return outside::follow(Some(&dir.path), access, &[], false, place.signpost);
     }
     place.conclude(|| Attempt::begin(dir, &restart.options, &place)?.restart(restart))
 }

@@ -113,3 +113,20 @@ fn what_is_no_key_is_refused_before_anything_is_given_up() {
     }
     assert_eq!(sandbox.checkpoints(), [1]);
 }
+
+#[test]
+fn with_a_key_ranks_take_neither_agent_nor_ticket_from_the_checkpoint_directory() {
+    let sandbox = with_keys(Mpi::Mpich.sandbox(crate::mpi::RING));
+    let start = |line: String| {
+        let mut job = Job::start(&sandbox, &line);
+        job.checkpoint();
+        assert!(!sandbox.path("ck/steps").exists());
+        assert_eq!(sandbox.succeed("find ../home -name '*.so'").stdout.lines().count(), 1);
+        assert_eq!(sandbox.ask("status ck")["processes"].as_array().unwrap().len(), 2);
+        job
+    };
+    start(format!("CKPT_KEY_FILE=key {}", Mpi::Mpich.line(2))).complete();
+    assert_eq!(sandbox.succeed("find ../home -name 'steps*'").stdout, "");
+    sandbox.remove("finish");
+    start(format!("{} ckpt-run -d ck -i never --fresh --key-file key ./job > out", Mpi::Mpich.launcher(2)));
+}
