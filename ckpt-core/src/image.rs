@@ -145,7 +145,7 @@ impl Image {
             .iter()
             .filter(|file| matches!(file.role, Role::Memory { .. }) || file.path.starts_with("/dev/shm"));
         let shared = in_memory.filter_map(|file| file.content).chain(self.system_v.iter().filter_map(SystemV::content));
-        private.chain(shared.filter_map(|id| self.contents.get(id.0)).map(Content::bytes)).sum()
+        private.chain(shared.filter_map(|id| self.contents.get(id.0)).map(Content::bytes)).fold(0, u64::saturating_add)
     }
 
     /// The files that the job may rewrite, and that are too large to be put back if it does.

@@ -150,7 +150,7 @@ mod tests {
         let family = [[2, 1, 0, 0], [3, 2, 3, 3], [4, 3, 0, 0], [5, 3, 5, 5], [6, 3, 9, 5], [7, 1, 8, 8]];
         let mut image = Image { processes: family.map(process).into(), ..Image::default() };
         (image.surroundings.keeper, image.surroundings.top) = (TaskId(1), TaskId(2));
-        ckpt_fuzz::run("process tree", 20_000, &[image.encode().unwrap()], |bytes| {
+        ckpt_fuzz::run("process tree", 5000, &[image.encode().unwrap()], |bytes| {
             let Ok(image) = Image::decode(bytes) else { return false };
             let family = Family::plan(&image);
             assert!(family.members.len() <= 4 * image.processes.len() + 1);

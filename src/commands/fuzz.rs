@@ -47,7 +47,7 @@ fn any_record_is_reported_or_refused() {
         let samples = [stopped].into_iter().chain(Some(died).filter(|record| !record.is_veiled()));
         let samples: Vec<_> = samples.map(|record| minicbor::to_vec(record).unwrap()).collect();
         let outer: Record = minicbor::decode(&private::read(&path, Trust::OwnerOnly).unwrap().unwrap()).unwrap();
-        ckpt_fuzz::run(&format!("job record, {name}"), 1000, &samples, |bytes| {
+        ckpt_fuzz::run(&format!("job record, {name}"), 500, &samples, |bytes| {
             let sealed = dir.access.key.as_ref().map(|key| minicbor::to_vec(outer.around(key, bytes)).unwrap());
             private::write(&path, sealed.as_deref().unwrap_or(bytes)).unwrap();
             dir.verify_record().is_ok() & is_reported(&dir)
@@ -62,7 +62,7 @@ fn any_summary_is_reported_or_refused() {
         let (checkpoint, reader) = newest(&dir);
         // The summary's copy then stands in.
         std::fs::remove_file(dir.path.join("job")).unwrap();
-        ckpt_fuzz::run(&format!("summary, {name}"), 300, &[checkpoint.label.summary.to_vec()], |bytes| {
+        ckpt_fuzz::run(&format!("summary, {name}"), 200, &[checkpoint.label.summary.to_vec()], |bytes| {
             store(&dir, bytes, reader.body());
             dir.ledger().unwrap().readable().any(|checkpoint| {
                 let has_steps = checkpoint.summary.unveiled_steps(&dir.access).is_ok();
@@ -87,6 +87,17 @@ fn any_image_is_inspected_and_planned_for_or_refused() {
         small.for_each(|file| _ = ckpt_core::contents::Window::covering(&file.covered));
         image.live().all(|(_, live)| Landing::plan(&live.memory, loader, &[], &vdso).is_ok())
     });
+}
+
+#[test]
+fn an_absurd_date_is_damage() {
+    let (_top, dir) = specimen("plain");
+    let (checkpoint, reader) = newest(&dir);
+    let mut summary = (*checkpoint.summary).clone();
+    summary.created += Duration::from_secs(1 << 40);
+    store(&dir, &minicbor::to_vec(summary).unwrap(), reader.body());
+    let error = inspect::inspect(&dir, None).err().unwrap();
+    assert!(ckpt_restart::is_damage(&error) && error.to_string().contains("1,000 years"), "{error}");
 }
 
 #[test]

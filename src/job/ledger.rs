@@ -30,6 +30,7 @@ impl Checkpoint {
         let name = PathBuf::from(format!("the summary of checkpoint {}", label.id));
         let summary: Summary =
             minicbor::decode(&label.summary).map_err(|error| ckpt_storage::Error::damaged(&name, error))?;
+        summary.check_times().map_err(|error| ckpt_storage::Error::damaged(&name, error))?;
         let is_local = summary.is_local || summary.shards.iter().any(|shard| shard.is_local);
         Ok(Self { label: label.into(), summary: summary.into(), is_local, is_shared: !is_local })
     }

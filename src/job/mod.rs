@@ -9,6 +9,7 @@ mod record;
 mod retention;
 mod steps;
 mod summary;
+mod times;
 mod veil;
 
 pub use identity::{Identity, find_program, is_placement, without_placement};
@@ -218,7 +219,9 @@ impl JobDir {
     pub fn obituary(&self, record: &Record) -> Option<Obituary> {
         let obituary: Obituary =
             minicbor::decode(&private::read(&self.path.join(OBITUARY), self.access.trust).ok()??).ok()?;
-        Some(obituary).filter(|obituary| obituary.attempt == record.attempts)
+        Some(obituary).filter(|obituary| {
+            obituary.attempt == record.attempts && times::check(OBITUARY, [times::since_1970(obituary.found)]).is_ok()
+        })
     }
 
     pub fn write_obituary(&self, obituary: &Obituary) -> Result<()> {

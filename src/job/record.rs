@@ -169,7 +169,7 @@ impl Ending {
         match self {
             Self::Stopped => crate::STOPPED,
             Self::Exited(status) => status,
-            Self::Killed(signal) => 128 + signal,
+            Self::Killed(signal) => signal.saturating_add(128),
         }
     }
 }

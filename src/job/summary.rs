@@ -77,7 +77,7 @@ impl Totals {
 
 impl Summary {
     pub fn ranks(&self) -> u32 {
-        self.steps.iter().map(|step| step.ranks).sum::<u32>().max(1)
+        self.steps.iter().map(|step| step.ranks).fold(0, u32::saturating_add).max(1)
     }
 
     pub fn date(&self) -> String {

@@ -35,7 +35,9 @@ impl Record {
 
     /// Without a key, it stays as it is.
     pub(super) fn unveiled(self, access: &Access) -> Result<Self> {
-        access.key.as_ref().map_or(Ok(self.clone()), |key| open(key, RECORD, self.sealed))
+        let record = access.key.as_ref().map_or(Ok(self.clone()), |key| open(key, RECORD, self.sealed))?;
+        record.check_times()?;
+        Ok(record)
     }
 
     /// With anything at all sealed inside.
