@@ -179,7 +179,9 @@ impl Line {
         let ask = |dir: JobDir| {
             let failures = failures.clone();
             _ = spawn("line", move || {
-                _ = control::ask(&dir, Request::Leave, |_, _| ()).map_err(|_| failures.send(dir))
+                if control::ask(&dir, Request::Leave, |_, _| ()).is_err() {
+                    _ = failures.send(dir);
+                }
             });
         };
         others.retain(|dir| self.runs_in(dir));

@@ -321,6 +321,7 @@ pub struct Place {
 }
 
 #[derive(Encode, Decode)]
+#[allow(clippy::large_enum_variant, reason = "each is sent or handled at once")]
 pub enum Up {
     #[n(0)]
     Report(#[n(0)] u64, #[n(1)] Report),
