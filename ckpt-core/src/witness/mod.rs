@@ -218,7 +218,8 @@ impl Witness {
         let (Ok(source), target) = (from.symlink_metadata(), to.symlink_metadata()) else { return Ok(()) };
         let is_in_the_way =
             |target: std::fs::Metadata| flags & libc::RENAME_NOREPLACE != 0 || target.is_dir() != source.is_dir();
-        if from == to || flags & libc::RENAME_EXCHANGE == 0 && target.is_ok_and(is_in_the_way) {
+        // Nothing can be moved into itself, and each try would double what is remembered below it.
+        if to.starts_with(from) || flags & libc::RENAME_EXCHANGE == 0 && target.is_ok_and(is_in_the_way) {
             return Ok(());
         }
         for moved in [from, to] {
