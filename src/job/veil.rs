@@ -35,7 +35,17 @@ impl Record {
 
     /// Without a key, it stays as it is.
     pub(super) fn unveiled(self, access: &Access) -> Result<Self> {
-        access.key.as_ref().map_or(Ok(self.clone()), |key| open(key, RECORD, self.sealed))
+        let record = access.key.as_ref().map_or(Ok(self.clone()), |key| open(key, RECORD, self.sealed))?;
+        record.check_times()?;
+        Ok(record)
+    }
+
+    /// With anything at all sealed inside.
+    #[cfg(test)]
+    pub fn around(&self, key: &Key, inside: &[u8]) -> Self {
+        let mut record = self.clone();
+        record.sealed = Some(key.seal(RECORD.as_bytes(), inside).into());
+        record
     }
 
     pub fn is_veiled(&self) -> bool {

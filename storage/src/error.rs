@@ -26,6 +26,12 @@ pub enum Error {
     Untrusted { path: PathBuf, cause: String },
 
     #[error(
+        "{} belongs to another user (uid {owner}), who may have planted it in a shared directory; have it removed, or use another path",
+        path.display()
+    )]
+    Planted { path: PathBuf, owner: u32 },
+
+    #[error(
         "{} is in storage format {version}, and this ckpt reads up to format {}; use a newer ckpt",
         path.display(),
         record::VERSION
@@ -52,6 +58,9 @@ pub enum Error {
 
     #[error("a chunk holds 1 to {CHUNK_BYTES} bytes, not {0}")]
     ChunkLength(usize),
+
+    #[error("the description of one part of a checkpoint holds up to 2 GiB, not {0} bytes")]
+    BodyLength(usize),
 
     #[error("{} has no chunk {id} of {len} bytes", path.display())]
     NoChunk { path: PathBuf, id: ChunkId, len: usize },

@@ -18,12 +18,15 @@ mod collect;
 mod errand;
 mod error;
 mod file;
+#[cfg(test)]
+mod fuzz;
 mod holding;
 mod id;
 mod key;
 mod manifest;
 mod pack;
 mod parity;
+mod planted;
 pub mod private;
 mod reader;
 mod record;

@@ -94,6 +94,7 @@ impl Resource for Pipe {
                     mkfifo(&path, Mode::from_bits_truncate(*mode))
                         .with_context(|| format!("cannot make {}", path.display()))?;
                 }
+                ckpt_storage::private::check_way(&path)?;
                 ensure!(path.metadata()?.file_type().is_fifo(), "{} is no longer a FIFO", path.display());
                 (None, open_own(&path, O_RDWR | O_NONBLOCK)?.into())
             }
@@ -109,7 +110,7 @@ impl Resource for Pipe {
             restore.notes.push("a pipe led outside the job, and now reads as closed".into());
         }
         let open = |id: &DescriptionId| {
-            let flags = restore.image.descriptions[id.0].flags & !O_DIRECT;
+            let flags = restore.image.description(*id)?.flags & !O_DIRECT;
             Ok((*id, open_own(&proc::own(&writer), flags)?.into()))
         };
         self.ends.iter().map(open).collect()
