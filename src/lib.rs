@@ -14,7 +14,7 @@ mod supervisor;
 use arguments::{Ckpt, Command, Run};
 use batch::Line;
 use ckpt_abi::mpi::{RANK, STAND_IN};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -37,6 +37,11 @@ fn other_role() -> Option<ExitCode> {
         _ => return None,
     };
     Some(outcome.map_or_else(|error| failure(&error, REFUSED), ExitCode::from))
+}
+
+/// What the manual pages and shell completions are made from.
+pub fn command_lines() -> [clap::Command; 2] {
+    [Ckpt::command(), Run::command()]
 }
 
 pub fn ckpt_run() -> ExitCode {
