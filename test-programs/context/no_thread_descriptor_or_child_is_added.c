@@ -16,7 +16,8 @@ int main(void) {
         CHECK(entries("/proc/self/fd") == 4); /* The standard streams, and the folder being read. */
         FAILS(waitpid(-1, NULL, WNOHANG | __WALL), ECHILD);
         CHECK(strstr(read_file("/proc/self/status"), "TracerPid:\t0\n"));
-        closefrom(3);
+        for (int fd = 3; fd < 1024; fd++)
+            close(fd);
     } while (next_stage());
     return passed();
 }

@@ -24,6 +24,9 @@ static void in_select(void) { CHECK(syscall(SYS_select, 0, NULL, NULL, NULL, COP
 static void in_pselect(void) { CHECK(pselect(0, NULL, NULL, NULL, &span, &unsent) == 0); }
 static void in_epoll_wait(void) { CHECK(epoll_wait(epoll, &(struct epoll_event){0}, 1, MILLISECONDS) == 0); }
 static void in_epoll_pwait(void) { CHECK(epoll_pwait(epoll, &(struct epoll_event){0}, 1, MILLISECONDS, &unsent) == 0); }
+#if !__GLIBC_PREREQ(2, 35)
+#define epoll_pwait2(...) syscall(441, __VA_ARGS__, 8)
+#endif
 static void in_epoll_pwait2(void) { CHECK(epoll_pwait2(epoll, &(struct epoll_event){0}, 1, &span, NULL) == 0); }
 static void in_sigtimedwait(void) { FAILS(sigtimedwait(&unsent, NULL, &span), EAGAIN); }
 static void in_futex(void) { FAILS(syscall(SYS_futex, &(int){0}, FUTEX_WAIT_PRIVATE, 0, &span), ETIMEDOUT); }

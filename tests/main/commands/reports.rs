@@ -88,7 +88,7 @@ fn inspect_names_the_files_of_the_chosen_checkpoint() {
     let first = Job::protect(&sandbox, "-- ./job 3< held.dat").stop();
     for words in [String::new(), format!("--from {}", first["id"]), "--json".into()] {
         let shown = sandbox.succeed(&format!("ckpt inspect ck {words}")).stdout;
-        assert!(shown.contains("held.dat") && shown.contains("libc.so"), "{shown}");
+        assert!(shown.contains("held.dat") && shown.contains("/libc"), "{shown}");
     }
     sandbox.run("ckpt inspect ck --from 999").exits(1).says("999");
 }

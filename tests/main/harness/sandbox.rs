@@ -42,7 +42,7 @@ impl Sandbox {
     pub fn compile(&self, path: &str, flags: &str) {
         self.import("test-programs/stages.h");
         let name = self.import(path);
-        self.succeed(&format!("gcc -O2 -pthread {name} -o job -lm {flags}"));
+        self.succeed(&format!("gcc -O2 -pthread {name} -o job -lm -lrt -lutil -ldl {flags}"));
     }
 
     /// Copies a file of the repository here, and returns its name.
