@@ -92,12 +92,15 @@ extern "C" fn start<const WHICH: usize>(first: u64, second: u64, third: u64, fou
 /// The supervisor writes it into a file of ours.
 fn load_shim() -> Option<Adopt> {
     let find = |name| libraries(&[b"libc.so.6", b"libc-2.", b"libdl"]).find_map(|library| library.address(name));
+    // Before glibc 2.34, a program that has not loaded libdl has only libc's own versions.
+    let find = |name, private| find(name).or_else(|| find(private));
     // The linker knows a library by its path, and the program may load one of its own through the same number.
     let mut path = *b"/proc/self/fd/././.\0\0\0\0\0\0\0\0\0\0\0\0";
     // SAFETY: the functions are libc's, and each string ends with a zero.
     unsafe {
-        let open = transmute::<u64, extern "C" fn(*const u8, i32) -> u64>(find(b"dlopen")?);
-        let look_up = transmute::<u64, extern "C" fn(u64, *const u8) -> Option<Adopt>>(find(b"dlsym")?);
+        let open = transmute::<u64, extern "C" fn(*const u8, i32) -> u64>(find(b"dlopen", b"__libc_dlopen_mode")?);
+        let look_up =
+            transmute::<u64, extern "C" fn(u64, *const u8) -> Option<Adopt>>(find(b"dlsym", b"__libc_dlsym")?);
         let file = u32::try_from(sys!(SYS_memfd_create, SHIM_NAME.as_ptr(), libc::MFD_CLOEXEC)).ok()?;
         let digits = file.checked_ilog10().unwrap_or(0);
         path[19] = b'/';
