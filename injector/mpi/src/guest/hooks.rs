@@ -23,11 +23,11 @@ const SIGACTION: i64 = 1002;
 /// Each passes its arguments to the kernel as they are. Other names for them lead to the same code.
 const REPLACED: &[(&CStr, i64)] = &[
     (c"mmap", SYS_mmap),
+    (c"brk", SYS_brk),
+    (c"sbrk", SYS_brk),
     (c"mremap", SYS_mremap),
     (c"munmap", SYS_munmap),
     (c"shmat", SYS_shmat),
-    (c"brk", SYS_brk),
-    (c"sbrk", SYS_brk),
     (c"open", SYS_open),
     (c"__open_nocancel", SYS_open),
     (c"openat", SYS_openat),
@@ -62,7 +62,7 @@ static ERRNO_LOCATION: AtomicUsize = AtomicUsize::new(0);
 pub fn install(symbol: impl Fn(&CStr) -> Word) -> Result<(), String> {
     ERRNO_LOCATION.store(symbol(c"__errno_location").0, Relaxed);
     for (address, number) in REPLACED.iter().map(|(name, number)| (symbol(name).0 as u64, *number as u32)) {
-        // Looking for a name that is missing allocates, which is why the calls for memory come first.
+        // Looking for a name may allocate, which is why the calls for memory come first.
         if let Some(jump) = numbered_jump(address, number, CALL_STUB) {
             crate::adopt::overwrite(address, &jump)?;
         }

@@ -18,7 +18,9 @@ const PAGE: u64 = 4096;
 const STACK_BYTES: u64 = 1 << 20;
 /// Before glibc 2.34 the imports are spread over these.
 const NEEDED: [&CStr; 3] = [c"libpthread.so.0", c"libdl.so.2", c"libc.so.6"];
-const IMPORTED: [&CStr; 4] = [c"dlopen", c"dlsym", c"dlerror", c"pthread_create"];
+/// Before glibc 2.34 the first `dlsym` allocates, so what `malloc` calls must be found, and replaced, without it.
+const IMPORTED: [&CStr; 8] =
+    [c"dlopen", c"dlsym", c"dlerror", c"pthread_create", c"__errno_location", c"mmap", c"brk", c"sbrk"];
 const INHERITED: [c_ulong; 11] =
     [AT_SYSINFO_EHDR, AT_PAGESZ, AT_CLKTCK, AT_UID, AT_EUID, AT_GID, AT_EGID, AT_RANDOM, AT_EXECFN, AT_PLATFORM, 51];
 
@@ -29,8 +31,12 @@ const MMAP_STUB: u64 = CALL_STUB + 16;
 pub struct Imports(Word);
 
 impl Imports {
+    pub fn find(&self, name: &CStr) -> Option<Word> {
+        IMPORTED.iter().position(|known| *known == name).map(|index| self.0.plus(8 * index).read())
+    }
+
     pub fn get(&self, name: &CStr) -> Word {
-        self.0.plus(8 * IMPORTED.iter().position(|known| *known == name).unwrap_or(0)).read()
+        self.find(name).unwrap_or(Word(0))
     }
 }
 

@@ -91,7 +91,7 @@ impl Guest {
         let imports = loader::load(environment, hardware)?;
         await_donor(0);
         let mut guest = Self { imports, library: Word(0), idle_doors: Vec::new(), doors: 1 };
-        hooks::install(|name| guest.symbol(name))?;
+        hooks::install(|name| guest.imports.find(name).unwrap_or_else(|| guest.symbol(name)))?;
         guest.library = call(guest.imports.get(c"dlopen"), &words![library, libc::RTLD_LAZY | libc::RTLD_GLOBAL]);
         if guest.library.is_null() {
             return Err(call(guest.imports.get(c"dlerror"), &[]).string().to_string_lossy().into_owned());
