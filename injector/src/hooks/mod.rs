@@ -155,6 +155,7 @@ pub fn at_start() {
     want(&[libc::SYS_rt_sigaction, libc::SYS_execve, libc::SYS_execveat]);
     c_libraries().filter(|library| library.address(b"open64").is_some()).for_each(clocks::locate);
     hook_functions(b"open64", FUNCTIONS);
+    hook_unnamed_sigaction();
     if has_limit(libc::RLIMIT_AS) || has_limit(libc::RLIMIT_DATA) {
         want(&[libc::SYS_mmap]);
         hook_functions(b"mmap64", b"");
@@ -166,7 +167,17 @@ pub fn in_launcher() {
     shield::raise();
     want(&[libc::SYS_rt_sigaction, libc::SYS_rt_sigtimedwait]);
     hook_functions(b"sigtimedwait", b"__libc_sigaction");
+    hook_unnamed_sigaction();
     signals::wrap_fatal();
+}
+
+/// Before glibc 2.34, libc and libpthread each have a `__libc_sigaction` with no symbol, just before `sigaction`.
+fn hook_unnamed_sigaction() {
+    for library in c_libraries() {
+        if let (None, Some(next)) = (library.address(b"__libc_sigaction"), library.address(b"sigaction")) {
+            patch(library.text(), |patcher| _ = patcher.hook_calls(next - 512..next));
+        }
+    }
 }
 
 /// `first` is a function that can be cancelled.
