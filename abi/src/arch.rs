@@ -76,24 +76,36 @@ impl OwnSite {
 
 /// If `code` ends with `mov eax, NUMBER`, plain moves to other registers, and `syscall`, gives the offset of that
 /// first instruction and the number. This is how compilers emit nearly every system call.
+/// The glibc of RHEL 8 passes some numbers through `ecx` instead, and ends the moves with `mov eax, ecx`.
 pub fn call_site(code: &[u8]) -> Option<(usize, u32)> {
-    let before = code.strip_suffix(&SYSCALL)?;
-    (code.len().saturating_sub(SITE_BYTES)..before.len()).rev().find_map(|start| {
-        let [0xb8, low, high @ (0 | 1), 0, 0, between @ ..] = &before[start..] else { return None };
-        let mut rest = between;
-        while !rest.is_empty() {
-            rest = rest.get(plain_move(rest)?..)?;
-        }
-        Some((start, u32::from(u16::from_le_bytes([*low, *high]))))
-    })
+    const RAX: u8 = 0;
+    const RCX: u8 = 1;
+    let (before, first) = (code.strip_suffix(&SYSCALL)?, code.len().saturating_sub(SITE_BYTES));
+    let number_in = |register: u8, moves: &[u8]| {
+        (first..moves.len()).rev().find_map(|start| {
+            let [opcode, low, high @ (0 | 1), 0, 0, between @ ..] = &moves[start..] else { return None };
+            // After that prefix, the same bytes set `r9d`.
+            if *opcode != 0xb8 + register || register == RCX && moves[..start].ends_with(&[0x41]) {
+                return None;
+            }
+            let mut rest = between;
+            while !rest.is_empty() {
+                rest = rest.get(plain_move(rest, register)?..)?;
+            }
+            Some((start, u32::from(u16::from_le_bytes([*low, *high]))))
+        })
+    };
+    number_in(RAX, before).or_else(|| number_in(RCX, before.strip_suffix(&[0x89, 0xc8])?))
 }
 
-/// The length of the first instruction, if it works the same at any address and leaves `rax` alone.
-fn plain_move(code: &[u8]) -> Option<usize> {
+/// The length of the first instruction, if it works the same at any address and leaves the register `kept` alone.
+fn plain_move(code: &[u8], kept: u8) -> Option<usize> {
     let rex = code.first().copied().filter(|byte| byte & 0xf0 == 0x40);
     let (prefix, rex) = (usize::from(rex.is_some()), rex.unwrap_or(0));
     let (opcode, operands) = match *code.get(prefix..)? {
-        [opcode @ 0xb8..=0xbf, ..] => return (rex & 8 == 0 && (opcode != 0xb8 || rex & 1 != 0)).then_some(prefix + 5),
+        [opcode @ 0xb8..=0xbf, ..] => {
+            return (rex & 8 == 0 && (opcode != 0xb8 + kept || rex & 1 != 0)).then_some(prefix + 5);
+        }
         // A conditional move has the operands of a plain one.
         [0x0f, 0x40..=0x4f, ..] => (0x8b, prefix + 2),
         [opcode, ..] => (opcode, prefix + 1),
@@ -101,16 +113,19 @@ fn plain_move(code: &[u8]) -> Option<usize> {
     };
     let modrm = *code.get(operands)?;
     let (mode, register, base) = (modrm >> 6, (modrm >> 3 & 7) | (rex & 4) << 1, modrm & 7);
-    let writes_rax = match opcode {
-        0x89 | 0x31 => mode == 3 && base == 0 && rex & 1 == 0,
-        0x8b | 0x8d | 0x63 => register == 0,
+    let writes_kept = match opcode {
+        0x89 | 0x31 => mode == 3 && base == kept && rex & 1 == 0,
+        0x8b | 0x8d | 0x63 => register == kept,
         0x39 | 0x3b | 0x85 => false,
+        // `cmp` with a constant of four bytes.
+        0x81 if modrm >> 3 & 7 == 7 => false,
         _ => return None,
     };
     let (indexed, relative) = (mode != 3 && base == 4, mode == 0 && base == 5);
     let has_no_base = mode == 0 && indexed && code.get(operands + 1)? & 7 == 5;
     let displacement = if has_no_base { 4 } else { [0, 1, 4, 0][usize::from(mode)] };
-    (!writes_rax && !relative).then_some(operands + 1 + usize::from(indexed) + displacement)
+    let constant = if opcode == 0x81 { 4 } else { 0 };
+    (!writes_kept && !relative).then_some(operands + 1 + usize::from(indexed) + displacement + constant)
 }
 
 #[cfg(test)]
@@ -125,6 +140,20 @@ mod tests {
             call_site(&[0xb8, 1, 1, 0, 0, 0x41, 0x8b, 0x70, 16, 0x41, 0xba, 8, 0, 0, 0, 0x0f, 5]),
             Some((0, 257))
         );
+        // cmp rsi, 0x7fffffff
+        assert_eq!(call_site(&[0xb8, 204, 0, 0, 0, 0x48, 0x81, 0xfe, 255, 255, 255, 127, 0x0f, 5]), Some((0, 204)));
+    }
+
+    #[test]
+    fn follows_the_number_through_ecx() {
+        // mov ecx, 13; mov r10d, 8; mov eax, ecx
+        assert_eq!(call_site(&[0xb9, 13, 0, 0, 0, 0x41, 0xba, 8, 0, 0, 0, 0x89, 0xc8, 0x0f, 5]), Some((0, 13)));
+        // mov ecx, 13; mov ecx, edx; mov eax, ecx
+        assert_eq!(call_site(&[0xb9, 13, 0, 0, 0, 0x89, 0xd1, 0x89, 0xc8, 0x0f, 5]), None);
+        // mov r9d, 13; mov eax, ecx
+        assert_eq!(call_site(&[0x41, 0xb9, 13, 0, 0, 0, 0x89, 0xc8, 0x0f, 5]), None);
+        // mov ecx, 13; mov r8d, ecx
+        assert_eq!(call_site(&[0xb9, 13, 0, 0, 0, 0x41, 0x89, 0xc8, 0x0f, 5]), None);
     }
 
     #[test]
