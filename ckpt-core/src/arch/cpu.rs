@@ -59,6 +59,9 @@ impl Level {
             (Self::V4, "-RTM,-XSAVE,-XSAVEC"),
             (Self::V3, "-AVX512F,-AVX512BW,-AVX512CD,-AVX512DQ,-AVX512VL"),
             (Self::V2, "-AVX,-AVX2,-BMI1,-BMI2,-FMA,-FMA4,-LZCNT,-MOVBE,-AVX_Fast_Unaligned_Load"),
+            // The names that glibc heeds before 2.33.
+            (Self::V3, "-AVX512F_Usable,-AVX512DQ_Usable"),
+            (Self::V2, "-AVX_Usable,-AVX2_Usable,-FMA_Usable,-FMA4_Usable"),
         ];
         let masked: Vec<&str> =
             masked.into_iter().filter(|(level, _)| self <= *level).map(|(_, names)| names).collect();
