@@ -261,6 +261,7 @@ impl Steps {
         lock(witness).has_company = true;
         let mut files = Vec::new();
         let status = self.launch(id, &mut link, stand_in, &mut files);
+        self.await_other_ranks(id);
         files.iter().for_each(|file| _ = std::fs::remove_file(file));
         self.inherit(witness);
         let resuming = self.board().steps.get(&id).filter(|step| step.resume.is_some()).map(|step| step.name.clone());
@@ -278,6 +279,29 @@ impl Steps {
         while !matches!(ckpt_core::sys::receive(&link.inbox, &mut [0], 0), Ok((0, _)) | Err(_)) {}
         _ = self.board().steps.remove(&id).map(|step| step.is_complete.store(true, Relaxed));
         Ok(())
+    }
+
+    /// With the launcher outside, all that has ended so far is rank 0.
+    fn await_other_ranks(&self, id: StepId) {
+        let has_more = |board: &mut Board| {
+            let is_under_way = |step: &Step| {
+                let has_first = step.ended.iter().any(|(rank, _)| *rank == 0);
+                step.launcher == Launcher::Outside && has_first && Some(step.ended.len() as u32) < step.ranks
+            };
+            let has_failed = board.failure.is_some()
+                || !board.silent.is_empty()
+                || board.casualty.as_ref().is_some_and(|dead| dead.is_fatal);
+            !has_failed && board.steps.get(&id).is_some_and(is_under_way)
+        };
+        // Word of its end may be a moment behind, since it passes through its node's leader.
+        let is_unheard =
+            |board: &mut Board| {
+                board.steps.get(&id).is_some_and(|step| {
+                    step.launcher == Launcher::Outside && step.ended.iter().all(|(rank, _)| *rank != 0)
+                }) && board.casualty.is_none()
+            };
+        drop(self.board.1.wait_timeout_while(self.board(), Duration::from_secs(2), is_unheard));
+        drop(self.board.1.wait_while(self.board(), has_more));
     }
 
     /// A place that every node sees, and that `LD_PRELOAD` can name: if possible, one that no other user can swap.

@@ -1,5 +1,6 @@
 //! Brings contents back from the store, verified, on all cores.
 
+use super::paging::Pager;
 use super::save::read_window;
 use super::{Buffer, Content, ContentId, Extent, Kind, Meter, Window, parallel};
 use crate::types::{HUGE_PAGE, Span};
@@ -82,13 +83,13 @@ impl<'a> Loader<'a> {
 }
 
 /// Decodes contents straight into this process's memory. Each comes with what is added to its offsets to give
-/// addresses, and whether it is in huge pages.
+/// addresses, and whether it is in huge pages. Unless the program `wants_huge` pages, small ones may take their place.
 ///
 /// # Safety
 /// Those addresses are writable memory that nothing else uses.
-pub unsafe fn load_in_place(loader: Loader, targets: &[(&Content, u64, bool)]) -> Result<()> {
+pub unsafe fn load_in_place(loader: Loader, targets: &[(&Content, u64, bool)], wants_huge: bool) -> Result<()> {
     let work = targets.iter().flat_map(|(content, shift, huge)| batches(content).map(|batch| (batch, *shift, *huge)));
-    let work: Vec<_> = work.collect();
+    let (work, pager): (Vec<_>, _) = (work.collect(), Pager::new(!wants_huge));
     let bytes: u64 = targets.iter().map(|(content, ..)| content.bytes()).sum();
     let threads = parallel::cores().min((bytes / HUGE_PAGE) as usize);
     parallel::each(
@@ -96,16 +97,29 @@ pub unsafe fn load_in_place(loader: Loader, targets: &[(&Content, u64, bool)]) -
         threads,
         || (loader.reader.lane(), Vec::new()),
         |(lane, buffer), (batch, shift, huge)| {
+            let runs = batch.iter().flat_map(|extent| extent.window.runs());
+            let spans = Span::merged(
+                runs.map(|(offset, place)| Span::at(offset.wrapping_add(shift), place.len() as u64)).collect(),
+            );
+            // SAFETY: faulting in bulk changes no byte, and is only a speed-up.
+            let populate = || {
+                spans.iter().for_each(|span| {
+                    _ = unsafe {
+                        libc::madvise(span.start as *mut _, span.length() as usize, libc::MADV_POPULATE_WRITE)
+                    }
+                })
+            };
+            match spans.iter().map(|span| span.length()).sum() {
+                HUGE_PAGE if huge => pager.fault(HUGE_PAGE as usize, populate),
+                _ => populate(),
+            }
             for extent in batch {
                 let mut runs = extent.window.runs().map(|(offset, place)| {
-                    let start = offset.wrapping_add(shift) as *mut u8;
-                    // SAFETY: the caller's promise; no two extents share a page. Faulting in bulk is only a speed-up.
-                    unsafe {
-                        if !huge {
-                            libc::madvise(start.cast(), place.len(), libc::MADV_POPULATE_WRITE);
-                        }
-                        (std::slice::from_raw_parts_mut(start, place.len()), place)
-                    }
+                    // SAFETY: the caller's promise; no two extents share a page.
+                    (
+                        unsafe { std::slice::from_raw_parts_mut(offset.wrapping_add(shift) as *mut u8, place.len()) },
+                        place,
+                    )
                 });
                 match runs.next() {
                     Some((whole, place)) if place.len() == extent.window.bytes() => lane.get(extent.chunk, whole)?,

@@ -4,6 +4,7 @@
 //! and zero pages cost nothing, and a change in one window leaves the others' chunks as they were.
 
 mod load;
+mod paging;
 pub mod parallel;
 mod save;
 mod staging;

@@ -293,7 +293,8 @@ impl Entry {
 
     /// From which offset on undoing will replace bytes within the file, as that is now.
     fn loses_from(&self, segment: &Path, key: Option<&Key>) -> Option<u64> {
-        let now = Stamp::of(&self.check_ways().ok().and(self.path.symlink_metadata().ok()).filter(|found| found.is_file())?);
+        let now =
+            Stamp::of(&self.check_ways().ok().and(self.path.symlink_metadata().ok()).filter(|found| found.is_file())?);
         match &self.was {
             Was::Shorter { stamp, .. } => (now.size > stamp.size).then_some(stamp.size),
             Was::File { copy, stamp, digest: Some(_), .. } if now.inode == stamp.inode && now != *stamp => {

@@ -3,7 +3,7 @@
 //! The supervisor decodes them once, before it forks. Each fork then starts its mapping from that copy, so the kernel
 //! shares the pages again until one of them writes.
 
-use super::restore::{advise_huge, fills_huge_pages, lies_within};
+use super::restore::{advise_huge, always_huge, fills_huge_pages, lies_within};
 use super::{Backing, Mapping};
 use crate::contents::{Content, Extent, Loader, Meter, Window, load_in_place};
 use crate::image::Image;
@@ -124,7 +124,13 @@ impl Pool {
         // A huge page survives a move only between addresses that are alike within one.
         let shift = mapped.start.wrapping_sub(whole.start).wrapping_add(HUGE_PAGE - 1) & !(HUGE_PAGE - 1);
         // SAFETY: the content lies within the members' mappings, for which there is room in the one just made.
-        unsafe { load_in_place(Loader { meter: &Meter::default(), ..loader }, &[(&content, shift, first.huge)]) }?;
+        unsafe {
+            load_in_place(
+                Loader { meter: &Meter::default(), ..loader },
+                &[(&content, shift, first.huge)],
+                always_huge(),
+            )
+        }?;
         self.by_place.extend(set.iter().map(|member| (member.place, self.commons.len())));
         self.commons.push(Common { content, shift });
         Ok(())

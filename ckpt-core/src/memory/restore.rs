@@ -118,7 +118,11 @@ impl Landing {
         map_new(self.restorer, MAP_PRIVATE)?;
         // SAFETY: each target and the restorer lie within a mapping that has just been made for it.
         unsafe {
-            load_in_place(loader, &targets)?;
+            load_in_place(
+                loader,
+                &targets,
+                always_huge() || live.memory.mappings.iter().any(|mapping| mapping.has("hg")),
+            )?;
             std::ptr::copy_nonoverlapping(flat.bytes.as_ptr(), self.restorer.start as *mut u8, flat.bytes.len());
             Errno::result(mprotect(flat.text.start as *mut _, flat.text.length() as usize, PROT_READ | PROT_EXEC))?;
         }
@@ -138,7 +142,7 @@ pub(super) fn advise_huge(span: Span) {
     }
 }
 
-fn always_huge() -> bool {
+pub(super) fn always_huge() -> bool {
     static SETTING: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
         std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
             .is_ok_and(|modes| modes.contains("[always]"))

@@ -72,7 +72,9 @@ fn encode_sparse(blocks: &[Block], ranges: &[Range], out: &mut [u8]) -> Option<u
     let exceptions: &mut [Exception] = &mut exceptions.as_chunks_mut().0[..blocks.len() * BLOCK_BYTES / SPARSE_ONE_IN];
     let mut count = 0;
     for (number, block) in blocks.iter().enumerate().filter(|&(number, _)| ranges[number] != [usual, 0]) {
-        for (at, &byte) in block.iter().enumerate().filter(|&(_, &byte)| byte != usual) {
+        let rows = block.as_chunks::<ROW_BYTES>().0.iter().zip((0..).step_by(ROW_BYTES));
+        let unusual = rows.filter(|(row, _)| **row != [usual; ROW_BYTES]).flat_map(|(row, start)| (start..).zip(row));
+        for (at, &byte) in unusual.filter(|&(_, &byte)| byte != usual) {
             *exceptions.get_mut(count)? = [number as u8, at as u8, byte];
             count += 1;
         }

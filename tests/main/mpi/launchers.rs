@@ -39,6 +39,21 @@ fn a_program_needs_no_launcher(mpi: Mpi) {
     job.finish();
 }
 
+#[test]
+fn a_launcher_outside_sees_every_rank_to_its_end() {
+    let sandbox = crate::harness::Sandbox::new();
+    sandbox.program(
+        "job",
+        "[ $PMI_RANK = 0 ] && touch first || { until [ -e first ]; do sleep 0.1; done; sleep 1; }; echo done",
+    );
+    // Which rank leads the node is a matter of chance.
+    for turn in 0..3 {
+        sandbox.remove("first");
+        let line = format!("{} ckpt-run -d ck{turn} ./job < /dev/null", Mpi::Mpich.launcher(3));
+        assert_eq!(sandbox.succeed(&line).stdout, "done\n".repeat(3));
+    }
+}
+
 fn the_launcher_may_stand_outside(mpi: Mpi) {
     let sandbox = mpi.sandbox(RING);
     let line = format!("{} {}", mpi.launcher(2), protected("./job"));
