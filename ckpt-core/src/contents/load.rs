@@ -91,7 +91,8 @@ pub unsafe fn load_in_place(loader: Loader, targets: &[(&Content, u64, bool)], w
     let work = targets.iter().flat_map(|(content, shift, huge)| batches(content).map(|batch| (batch, *shift, *huge)));
     let (work, pager): (Vec<_>, _) = (work.collect(), Pager::new(!wants_huge));
     let bytes: u64 = targets.iter().map(|(content, ..)| content.bytes()).sum();
-    let threads = parallel::cores().min((bytes / HUGE_PAGE) as usize);
+    // One waits for the disk.
+    let threads = (parallel::cores() + 1).min((bytes / HUGE_PAGE) as usize);
     parallel::each(
         work.into_iter(),
         threads,

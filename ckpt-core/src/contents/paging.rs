@@ -6,7 +6,6 @@
 use crate::capture::lock;
 use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 use std::sync::Mutex;
-use std::time::Instant;
 
 /// Huge pages that take fewer nanoseconds a byte cannot be beaten.
 const QUICK: f64 = 0.25;
@@ -32,9 +31,10 @@ impl Pager {
     /// Times the faulting in of so many bytes, all within one huge page.
     pub fn fault(&self, bytes: usize, fault: impl FnOnce()) {
         let Some(state) = &self.0 else { return fault() };
-        let (was_small, began) = (lock(state).is_small, Instant::now());
+        let now = || crate::sys::nanoseconds(libc::CLOCK_THREAD_CPUTIME_ID);
+        let (was_small, began) = (lock(state).is_small, now());
         fault();
-        let (cost, mut state) = (began.elapsed().as_nanos() as f64 / bytes as f64, lock(state));
+        let (cost, mut state) = ((now() - began) as f64 / bytes as f64, lock(state));
         if state.is_small == was_small && state.learn(cost) != was_small {
             _ = set_thp_disable(state.is_small);
         }
@@ -45,7 +45,7 @@ impl State {
     /// Says whether the next pages are to be small.
     fn learn(&mut self, cost: f64) -> bool {
         let known = &mut self.costs[usize::from(self.is_small)];
-        // A delay may be the scheduler's, but nothing makes a fault seem quicker than it is.
+        // A delay may be an interrupt's, but nothing makes a fault seem quicker than it is.
         *known = if *known == 0.0 { cost } else { cost.min(*known * 1.5) };
         self.faults += 1;
         let [huge, small] = self.costs;
