@@ -69,9 +69,13 @@ int main(int argc, char **argv) {
 #endif
     for (; letter != EOF; letter = rank ? 0 : getchar()) {
 #ifdef RANKS
-        MPI_Request request;
-        MPI_Ibarrier(MPI_COMM_WORLD, &request);
-        for (int done; MPI_Test(&request, &done, MPI_STATUS_IGNORE), !done;) usleep(20000);
+        /* The letter goes round a ring, without spinning: there may be more ranks than cores. */
+        int ranks;
+        MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+        if (!rank) MPI_Send(&letter, 1, MPI_INT, 1, 0, MPI_COMM_WORLD);
+        for (int is_there; MPI_Iprobe(MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &is_there, MPI_STATUS_IGNORE), !is_there;) usleep(5000);
+        MPI_Recv(&letter, 1, MPI_INT, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (rank) MPI_Send(&letter, 1, MPI_INT, (rank + 1) % ranks, 0, MPI_COMM_WORLD);
 #endif
         changes++;
         if (letter == 't' && !strcmp(argv[1], "files")) touch_files(count);

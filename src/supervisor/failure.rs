@@ -67,7 +67,7 @@ impl Means for Supervisor {
     }
 
     fn has_older_checkpoint(&self) -> bool {
-        self.usable_checkpoints().get(1).is_some_and(|older| self.can_repeat(Some(older)))
+        self.older_checkpoint().is_some_and(|older| self.can_repeat(Some(&older)))
     }
 
     fn can_requeue_without(&self, node: &str) -> bool {
@@ -101,6 +101,12 @@ impl Supervisor {
             !self.record.is_left_behind(entry.summary.segment) && !self.record.damaged.contains(&entry.summary.segment)
         };
         self.vault.books.ledger().readable().rev().filter(is_usable).cloned().collect()
+    }
+
+    /// The one before that which this attempt has come from.
+    fn older_checkpoint(&self) -> Option<Checkpoint> {
+        let from = self.record.chronicle.attempts.last()?.from?;
+        self.usable_checkpoints().into_iter().find(|checkpoint| checkpoint.id().0 < from)
     }
 
     /// Those that the ranks have had, and spares in place of any that are given up.
@@ -321,8 +327,8 @@ impl Supervisor {
             }
             remedy => remedy,
         };
-        let from = checkpoints
-            .get((newest + usize::from(remedy == Remedy::OlderCheckpoint)).min(checkpoints.len().saturating_sub(1)));
+        let older = (remedy == Remedy::OlderCheckpoint).then(|| self.older_checkpoint()).flatten();
+        let from = older.as_ref().or(checkpoints.get(newest));
         let hindrance = match remedy {
             Remedy::None if self.is_outside => Some("its launcher stands outside ckpt-run".into()),
             Remedy::None => Some(format!("it keeps coming back; {}", cause(self))),

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::faults::{Fault, Fault::*, Range};
+use crate::harness::setting;
 use crate::limit::Limit;
 
 const KINDS: [Fault; 10] =
@@ -12,10 +13,6 @@ const KINDS: [Fault; 10] =
 const CAUSES: [&str; 5] = ["system", "resources", "program", "unknown", "none"];
 const CLUSTERS: usize = 3;
 const NODE_MEBIBYTES: usize = 700;
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
 
 #[test]
 #[ignore = "takes a quarter of an hour: scripts/test --test cluster campaign -- --ignored --nocapture"]

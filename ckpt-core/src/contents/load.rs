@@ -102,13 +102,11 @@ pub unsafe fn load_in_place(loader: Loader, targets: &[(&Content, u64, bool)], w
             let spans = Span::merged(
                 runs.map(|(offset, place)| Span::at(offset.wrapping_add(shift), place.len() as u64)).collect(),
             );
-            // SAFETY: faulting in bulk changes no byte, and is only a speed-up.
             let populate = || {
-                spans.iter().for_each(|span| {
-                    _ = unsafe {
-                        libc::madvise(span.start as *mut _, span.length() as usize, libc::MADV_POPULATE_WRITE)
-                    }
-                })
+                for span in &spans {
+                    // SAFETY: faulting in bulk changes no byte, and is only a speed-up.
+                    unsafe { libc::madvise(span.start as *mut _, span.length() as usize, libc::MADV_POPULATE_WRITE) };
+                }
             };
             match spans.iter().map(|span| span.length()).sum() {
                 HUGE_PAGE if huge => pager.fault(HUGE_PAGE as usize, populate),

@@ -1,9 +1,10 @@
 //! ptrace, held only for the length of a stop.
 
 use crate::arch::vector::Vector;
+use crate::capture::lock;
 use nix::errno::Errno;
 use nix::unistd::Pid;
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{LazyLock, Mutex};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -24,6 +25,10 @@ pub enum Event {
     Gone,
 }
 
+/// The threads that have lately been asked to stop.
+static ASKED: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
+const MANY: usize = 256;
+
 /// Hears what traced threads do.
 ///
 /// It waits on a thread of its own. A thread that calls `exec` waits until its traced siblings have been reaped, and
@@ -42,16 +47,7 @@ impl Tracer {
 
     fn new() -> std::io::Result<Self> {
         let (sender, statuses) = channel();
-        let reaper = thread::Builder::new().name("reaper".into()).spawn(move || {
-            loop {
-                let mut status = 0;
-                // SAFETY: there is room for the status. `__WCLONE` matches traced threads, but not our own children.
-                match unsafe { libc::waitpid(-1, &mut status, libc::__WCLONE) } {
-                    -1 => thread::park(),
-                    task => _ = sender.send((Pid::from_raw(task), status)),
-                }
-            }
-        })?;
+        let reaper = thread::Builder::new().name("reaper".into()).spawn(move || reap(&sender))?;
         Ok(Self { statuses: Mutex::new(statuses), reaper: reaper.thread().clone() })
     }
 
@@ -98,6 +94,38 @@ impl Tracer {
     }
 }
 
+/// Waiting for any thread takes a look at every one that is traced. So once there are many, those that have been asked
+/// to stop are given a moment, and waited for by name.
+fn reap(statuses: &Sender<(Pid, i32)>) -> ! {
+    let hear = |task: i32, flags: i32| {
+        let mut status = 0;
+        // SAFETY: there is room for the status. `__WCLONE` matches traced threads, but not our own children.
+        let found = unsafe { libc::waitpid(task, &mut status, libc::__WCLONE | flags) };
+        _ = (found > 0).then(|| statuses.send((Pid::from_raw(found), status)));
+        found
+    };
+    let (mut heard, mut awaited) = (0, Vec::new());
+    loop {
+        let before = heard;
+        if heard >= MANY {
+            thread::sleep(Duration::from_millis(1));
+            awaited.append(&mut lock(&ASKED));
+            awaited.retain(|task: &Pid| {
+                let found = hear(task.as_raw(), libc::WNOHANG);
+                heard += usize::from(found > 0);
+                found == 0
+            });
+        }
+        if heard == before {
+            heard += 1;
+            if hear(-1, 0) < 0 {
+                (heard, awaited, *lock(&ASKED)) = Default::default();
+                thread::park();
+            }
+        }
+    }
+}
+
 fn plain(request: u32, task: Pid, data: u64) -> nix::Result<()> {
     // SAFETY: the callers' requests take a number, not a pointer.
     Errno::result(unsafe { libc::ptrace(request, task.as_raw(), 0u64, data) }).map(drop)
@@ -110,7 +138,7 @@ fn sized<T>(request: u32, task: Pid, mut value: T) -> nix::Result<T> {
 }
 
 pub fn interrupt(task: Pid) -> nix::Result<()> {
-    plain(libc::PTRACE_INTERRUPT, task, 0)
+    plain(libc::PTRACE_INTERRUPT, task, 0).map(|()| lock(&ASKED).push(task))
 }
 
 pub fn proceed(task: Pid) -> nix::Result<()> {

@@ -45,8 +45,13 @@ impl Chronicle {
         let may_be_saved = last.plain_cause().is_none() && streak.len() > 1;
         let went_back =
             streak.iter().any(|(earlier, _)| self.attempts[*earlier].position > self.attempts[*place].position);
-        // A bug that the job has got past before may let it pass again.
-        let is_flaky = self.related().len() > streak.len();
+        // A bug that the job has got past may let it pass again. One that strikes now this rank and now that may be a race.
+        let needed = if streak.iter().all(|(_, other)| other.rank == last.rank) { HOPELESS } else { 2 * HOPELESS };
+        let has_got_on = streak
+            .iter()
+            .take(needed)
+            .any(|(earlier, _)| self.attempts[*earlier].reached() < self.attempts[*place].position);
+        let is_flaky = has_got_on || self.related().len() > streak.len();
         let is_restart = matches!(last.symptom, Symptom::NoRestart(_));
         match () {
             () if blames_node && means.can_do_without(&last.node) => Remedy::Elsewhere,
@@ -58,7 +63,7 @@ impl Chronicle {
             {
                 Remedy::Requeue
             }
-            () if streak.len() >= HOPELESS && cause != Cause::System && !is_flaky => Remedy::None,
+            () if streak.len() >= needed && cause != Cause::System && !is_flaky => Remedy::None,
             () => Remedy::InPlace,
         }
     }

@@ -35,6 +35,11 @@ pub const REFUSED: i32 = 125;
 /// Only there to turn a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(90);
 
+/// A number from the environment, which makes a test longer or varies it.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
 /// Whether the condition comes true before patience runs out.
 pub fn comes_true(mut condition: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
