@@ -251,6 +251,7 @@ impl Lease {
                 created => created.with_context(|| format!("cannot write in {}", dir.name.display()))?,
             };
             let original = earlier.as_ref().and_then(Owner::original);
+            let has_crashed = earlier.iter().flat_map(|owner| &owner.claim).any(|claim| !claim.released);
             let (supervisor, died) =
                 (Task::of(Pid::this()).context("/proc is not mounted")?, earlier.and_then(|owner| owner.died()));
             let claim = Claim {
@@ -275,6 +276,7 @@ impl Lease {
                 generations(&owners)
                     .filter(|older| *older < generation)
                     .for_each(|older| _ = fs::remove_file(owners.join(older.to_string())));
+                _ = has_crashed.then(|| private::remove_drafts(&dir.path, dir.access.trust));
                 return Ok(lease);
             }
         }

@@ -48,6 +48,10 @@ impl Draft {
         Ok(Self(file))
     }
 
+    pub fn is_name(name: &str) -> bool {
+        name.strip_prefix('.').and_then(|name| name.strip_suffix(".tmp")).is_some_and(|random| random.len() == 12)
+    }
+
     pub fn file(&self) -> &File {
         self.0.as_file()
     }

@@ -44,6 +44,12 @@ pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     file::sync_dir(dir)
 }
 
+/// Removes what a [`write()`] that was killed has left in a directory.
+pub fn remove_drafts(dir: &Path, trust: Trust) -> Result<()> {
+    let is_draft = |name: &&String| Draft::is_name(name);
+    file::list(dir, trust)?.iter().filter(is_draft).try_for_each(|name| file::delete(&dir.join(name)).map(drop))
+}
+
 /// Reads and verifies what [`write()`] wrote; `None` if there is no such file.
 pub fn read(path: &Path, trust: Trust) -> Result<Option<Vec<u8>>> {
     let Some(input) = Input::open(path, trust)? else { return Ok(None) };

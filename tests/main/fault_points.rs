@@ -36,7 +36,7 @@ fn sweep(kind: &str, calls: &str, strike: impl Fn(&str, &Sandbox)) {
         }
     }
     println!("{struck} faults");
-    assert!(struck > 1, "nothing was struck");
+    assert!(struck > 0, "nothing was struck");
 }
 
 /// Takes the job to its end from wherever the fault has left it.

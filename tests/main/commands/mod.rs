@@ -6,6 +6,7 @@ mod directory;
 mod exit_status;
 mod formats;
 mod intervals;
+mod manual;
 mod privacy;
 mod progress;
 mod refusals;
