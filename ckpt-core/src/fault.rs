@@ -118,6 +118,9 @@ impl Fault {
     /// Reads the files' symbols. Which variant of a runtime's function runs depends on the processor, so that is left out.
     pub fn place(&self) -> Option<String> {
         let within = self.spot.as_ref().map_or("no known code".into(), Spot::file_name);
+        // After a restart the agent may make libc's system calls for it.
+        let is_libc = ["libc.so", "libc-2.", "memfd:ckpt"].iter().any(|name| within.starts_with(name));
+        let within = if is_libc { "libc" } else { &within };
         let place = match &self.caller {
             Some(caller) => format!("in {within}, called from {}", caller.describe()),
             None => format!("in {}", self.spot.as_ref()?.describe()),

@@ -157,6 +157,11 @@ impl Owner {
         self.lives() && (!self.is_far() || self.age() < 5 * HEARTBEAT)
     }
 
+    /// Whether it is on another host, and has stopped its heartbeat without letting go.
+    pub fn has_fallen_silent(&self) -> bool {
+        self.claim.as_ref().is_some_and(|claim| !claim.released) && self.is_far() && self.age() > SILENT
+    }
+
     pub fn lives(&self) -> bool {
         match &self.claim {
             None => self.age() < GRACE,

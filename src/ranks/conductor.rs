@@ -26,9 +26,17 @@ const ANSWER: Duration = Duration::from_secs(10);
 const STALL: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(50);
 
+const SILENCE: &str = "a rank does not answer";
+
 static WAVE: AtomicU64 = AtomicU64::new(0);
 
+/// A rank has stood still for the job's hang timeout in the middle of a drain. The job must not run on.
+#[derive(Debug, thiserror::Error)]
+#[error("{SILENCE}")]
+pub struct Wedged;
+
 pub struct Conductor<'a> {
+    pub hang_timeout: Option<Duration>,
     steps: &'a Steps,
     /// Fails when there is no point in waiting any longer.
     check: &'a (dyn Fn() -> Result<()> + Sync),
@@ -58,7 +66,7 @@ impl<'a> Conductor<'a> {
         check: &'a (dyn Fn() -> Result<()> + Sync),
         say: &'a (dyn Fn(&str) + Sync),
     ) -> Self {
-        Self { steps, check, say, began: Instant::now(), job_began, state: Mutex::default() }
+        Self { hang_timeout: None, steps, check, say, began: Instant::now(), job_began, state: Mutex::default() }
     }
 
     pub fn order(&self, order: Order) {
@@ -164,11 +172,16 @@ impl<'a> Conductor<'a> {
     }
 
     fn instruct(&self, instruction: Instruction) -> Result<Tally> {
-        // A rank that drained after others had resumed would complete their new synchronous sends.
-        let patience = if instruction == Instruction::Hold { ANSWER } else { Duration::MAX };
+        let (is_hold, limit) = (instruction == Instruction::Hold, self.hang_timeout.unwrap_or(Duration::MAX));
         self.order(Order::Settle(instruction));
-        let silence = || Tally { obstacle: Some("a rank does not answer".into()), ..Tally::default() };
-        Ok(self.answer_within(patience)?.map_or_else(silence, |report| report.tally))
+        match self.answer_within(if is_hold { ANSWER } else { limit.max(ANSWER) })? {
+            Some(report) => Ok(report.tally),
+            // A rank that drained after others had resumed would complete their new synchronous sends.
+            None if !is_hold => Err(Wedged.into()),
+            // The pulse is not taken during a checkpoint.
+            None if self.began.elapsed() > limit => Err(anyhow!(SILENCE)),
+            None => Ok(Tally { obstacle: Some(SILENCE.into()), ..Tally::default() }),
+        }
     }
 
     fn check_steady(&self) -> Result<()> {

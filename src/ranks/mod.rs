@@ -13,6 +13,7 @@ pub mod outside;
 pub mod placement;
 pub mod protocol;
 pub mod rank;
+mod rescue;
 mod resume;
 pub mod runner;
 pub mod stand_in;

@@ -32,6 +32,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -77,6 +78,7 @@ pub struct Member {
     pub ranks: u32,
     pub hub: Arc<Hub>,
     way: Mutex<Option<Way>>,
+    is_leader: AtomicBool,
     parent: Arc<Mutex<Option<Outbox>>>,
     sender: Sender<Event>,
     inbox: Mutex<Inbox>,
@@ -107,7 +109,19 @@ impl Member {
             _ = lock(&upward).as_mut().map(|outbox| outbox.send(&message));
         });
         let inbox = Mutex::new(Inbox { events, postponed: VecDeque::new(), owed: None });
-        Self { ticket, dir, depot, rank, ranks, hub, way: Mutex::new(way), parent, sender, inbox }
+        Self {
+            ticket,
+            dir,
+            depot,
+            rank,
+            ranks,
+            hub,
+            way: Mutex::new(way),
+            is_leader: false.into(),
+            parent,
+            sender,
+            inbox,
+        }
     }
 
     /// Starts threads, so it comes after the rank has been forked. Only the first call does anything.
@@ -117,6 +131,7 @@ impl Member {
         let (step, rank, parent) = (self.ticket.step, self.rank, self.parent.clone());
         _ = link.outbox.send(&Up::Beat(step, rank, node()));
         *lock(&self.parent) = Some(link.outbox);
+        self.is_leader.store(doors.is_some(), Relaxed);
         if doors.is_some() {
             let patience = CUT_OFF.as_millis() as u32;
             _ =
@@ -338,6 +353,9 @@ impl Rank {
                 Some(Event::Ended(status)) => self.end(status),
                 Some(Event::Orphaned) => {
                     end_descendants();
+                    if member.ticket.job.fences && member.is_leader.load(Relaxed) {
+                        super::rescue::requeue_if_headless(&member.dir);
+                    }
                     std::thread::sleep(DEFERENCE);
                     bail!("rank {} is ended, since it has lost the job's supervisor", member.rank);
                 }

@@ -38,6 +38,8 @@ pub struct Vigil {
     /// Whether the last pulse has shown no progress or a newly stopped process, and whether it has shown a stopped one.
     is_still: bool,
     had_stopped_process: bool,
+    /// Whether a checkpoint has found it hung, and has left its ranks held.
+    pub is_wedged: bool,
 }
 
 impl Vigil {
@@ -51,6 +53,7 @@ impl Vigil {
             proven: from,
             is_still: false,
             had_stopped_process: false,
+            is_wedged: false,
         }
     }
 
@@ -180,7 +183,10 @@ impl Supervisor {
         // One that is taken early covers too little time.
         let is_due = self.vigil.next.is_some_and(|due| due <= Instant::now());
         self.vigil.is_still = is_due && !pulse.has_progress() || is_newly_stopped;
-        pulse.suspect.map(|(_, failure)| failure).filter(|_| self.vigil.moved.elapsed() > timeout)
+        pulse
+            .suspect
+            .map(|(_, failure)| failure)
+            .filter(|_| self.vigil.is_wedged || self.vigil.moved.elapsed() > timeout)
     }
 
     /// Gives a failure that the job would not end of by itself, and the status that it comes to.

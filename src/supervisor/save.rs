@@ -6,7 +6,7 @@ use crate::job::owner::host;
 use crate::job::{Checkpoint, Summary, Totals};
 use crate::levels::shelf::LocalFailure;
 use crate::output::{Progress, alert, event};
-use crate::ranks::conductor::{Conductor, PAUSES};
+use crate::ranks::conductor::{Conductor, PAUSES, Wedged};
 use crate::ranks::protocol::{Order, Plan};
 use anyhow::Result;
 use ckpt_core::capture::{Occasion, Taken, Then, lock};
@@ -38,7 +38,8 @@ impl Supervisor {
             || watch.check_running().and_then(|()| steps.check_sound(retries)),
             |note: &str| (event(note), asker.map(|asker| asker.note(note))).0,
         );
-        let conductor = Conductor::new(&steps, self.record.began, &check, &say);
+        let mut conductor = Conductor::new(&steps, self.record.began, &check, &say);
+        conductor.hang_timeout = self.record.course.hang_timeout.filter(|_| !self.debugs);
         let (mut busy_since, mut delay, mut avoids_local) = (None, Duration::from_millis(2), false);
         let mut pause = PAUSES[0];
         loop {
@@ -59,7 +60,10 @@ impl Supervisor {
                 Ok(checkpoint) => return Ok(checkpoint),
                 Err(error) => error,
             };
-            conductor.abandon(&watch.witness);
+            self.vigil.is_wedged |= error.is::<Wedged>();
+            if !self.vigil.is_wedged {
+                conductor.abandon(&watch.witness);
+            }
             self.vault.abandon(plan);
             if error.is::<Held>() {
                 conductor.wait_for(&error.to_string()).and_then(|()| check())?;

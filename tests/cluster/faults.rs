@@ -140,7 +140,7 @@ impl Range {
             Fault::Freeze => return signal("STOP"),
             Fault::NodeLoss => {
                 self.cluster.lose_node(&node);
-                sleep(Duration::from_secs(random.random_range(4..14)));
+                sleep(Duration::from_secs(random.random_range(7..17)));
                 self.cluster.bring_back(&node);
             }
             Fault::FullDisk => {
@@ -201,4 +201,10 @@ fn a_lost_node_and_a_bad_one_are_left_out_and_named() {
 fn a_bug_is_tried_on_another_node_and_then_given_up() {
     let found = Range::new().check(Fault::Bug, 3);
     assert!(found.story.contains("on other hardware") && found.story.matches("fault!").count() <= 5, "{}", found.story);
+}
+
+#[test]
+fn a_job_that_outlives_the_node_of_its_script_is_requeued() {
+    let found = Range::new().check(Fault::NodeLoss, 81);
+    assert!(found.story.contains("on n1 --no-kill"), "{}", found.story);
 }

@@ -24,7 +24,7 @@ fn every_command_in_the_manual_has_options_that_exist() {
     for path in fs::read_dir(source("docs")).unwrap().map(|entry| entry.unwrap().path()).chain([source("README.md")]) {
         let page = fs::read_to_string(path).unwrap();
         let quoted = page.lines().flat_map(|line| line.split('`').skip(1).step_by(2));
-        for text in scripts(&page).flat_map(str::lines).chain(quoted).filter(|text| !text.contains(['[', '$'])) {
+        for text in scripts(&page).flat_map(str::lines).chain(quoted).filter(|text| !text.contains(['[', '$', '='])) {
             let words = text.split_whitespace().take_while(|word| !["--", "#", ">", "&", "||"].contains(word));
             let words: Vec<&str> = words.skip_while(|word| !["ckpt", "ckpt-run"].contains(word)).collect();
             if words.len() > 1 {

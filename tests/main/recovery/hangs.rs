@@ -37,3 +37,15 @@ fn ranks_that_spin_on_a_frozen_one_are_restarted(mpi: Mpi) {
     assert_eq!(attempts(&sandbox), 2);
     diagnosed(&sandbox, "", "system", "stopped by a signal");
 }
+
+#[test]
+fn a_checkpoint_that_waits_for_a_frozen_rank_does_not_hide_the_hang() {
+    let sandbox = Mpi::Mpich.sandbox("tests/jobs/mpi/ring.c");
+    let mut job = Job::start(&sandbox, &format!("CKPT_RETRIES=1 CKPT_HANG_TIMEOUT=5s {}", Mpi::Mpich.line(2)));
+    job.checkpoint();
+    signal_rank(&sandbox, 1, Signal::SIGSTOP);
+    sandbox.run("ckpt checkpoint ck").exits(1).says("a rank does not answer");
+    job.process.until("the retry", |process| process.stderr().contains("retry 1"));
+    job.advance();
+    job.complete();
+}
