@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 
 /// What has happened this shortly before a job's end may have caused it.
 const RECENT: Duration = Duration::from_secs(5);
+const PRECEDENCE: Duration = Duration::from_millis(500);
 /// A file system that takes longer over a small write is hung.
 const PATIENCE: Duration = Duration::from_secs(8);
 const FAULTS: [i32; 7] =
@@ -207,6 +208,10 @@ impl Watch {
         let signal = fault.signal;
         self.health.crashing(fault);
         if self.steps.is_none() && self.hub.libraries().iter().any(|(other, _)| *other == process) {
+            // An MPI library aborts when it finds a peer gone, which may be before that one's supervisor knows.
+            if signal == libc::SIGABRT {
+                std::thread::sleep(PRECEDENCE);
+            }
             self.report_death(ExitStatus::from_raw(signal), true);
         }
     }

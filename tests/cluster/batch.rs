@@ -77,8 +77,8 @@ pub fn await_end(sandbox: &Sandbox, id: &str) -> String {
 #[track_caller]
 pub fn await_rerun(sandbox: &Sandbox, id: &str, times: u32) {
     let is_requeued = || {
-        let has_ended = has_ended(&show(sandbox, id, "JobState"));
-        assert!(!has_ended, "the job has ended:\n{}", sandbox.read("errors"));
+        let state = show(sandbox, id, "JobState");
+        assert!(!has_ended(&state), "the job is {state}:\n{}", sandbox.read("errors"));
         show(sandbox, id, "Restarts").parse::<u32>().unwrap() >= times
     };
     wait_for("a requeue", is_requeued);

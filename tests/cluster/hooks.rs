@@ -66,7 +66,7 @@ fn epilogs_gather_a_killed_job_without_its_key_and_nothing_drains_a_node() {
     batch.id = crate::batch::sbatch(sandbox, "--nodelist n1 --ntasks 3", "ckpt restart ck --drain-rate unlimited");
     batch.job.advance();
     batch.finish();
-    assert_eq!(sandbox.succeed("sinfo -h -t drain -o %N").stdout.trim(), "");
+    assert_eq!(sandbox.succeed("sinfo -h -t drain -o %N:%E").stdout.trim(), "");
 
     cluster.administer_on("n3", "mount -o remount,bind,ro /run/scratch");
     let prolog = hooks.path("prolog");
