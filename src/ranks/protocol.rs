@@ -308,6 +308,9 @@ pub enum News {
     /// It waits in `ckpt_checkpoint`; with whether for the other ranks too.
     #[n(8)]
     Called(#[n(0)] bool),
+    /// It ends without leaving in order, with this status, through its own fault or not.
+    #[n(9)]
+    Lost(#[n(0)] u8),
 }
 
 #[derive(Clone, Encode, Decode, serde::Serialize, serde::Deserialize)]

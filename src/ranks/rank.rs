@@ -397,7 +397,10 @@ impl Rank {
                 member.hub.retire(News::Ended(member.rank, code as u8, legacy.unwrap_or_default()));
                 member.depot.iter().for_each(Counter::leave);
             }
-            None => end_descendants(),
+            None => {
+                member.hub.tell(News::Lost(supervisor::shown(status)));
+                end_descendants()
+            }
         }
         _ = lock(&member.parent).take().map(|mut outbox| outbox.send(&Up::Farewell));
         super::end_like(status)

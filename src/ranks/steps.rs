@@ -38,6 +38,8 @@ use std::time::{Duration, Instant};
 pub const OUTSIDE: &str = "outside";
 /// The extension of the file that says where a step's ranks run.
 pub const PLACES: &str = "ranks";
+/// How far word of a rank's end may lag behind its launcher's, since it passes through its node's leader.
+const LAST_NEWS: Duration = Duration::from_secs(2);
 
 pub struct Steps {
     pub hub: Arc<Hub>,
@@ -110,6 +112,8 @@ pub struct Step {
     pub ranks: Option<u32>,
     pub joined: u32,
     pub ended: Vec<(u32, u8)>,
+    /// The statuses of the ranks that have not left in order.
+    lost: Vec<u8>,
     places: Vec<Place>,
     /// Whether output crosses a network on its way to the launcher.
     pub is_far: bool,
@@ -166,6 +170,7 @@ impl Step {
                 }
             }
             News::Ended(rank, status, legacy) => (self.ended.push((rank, status)), legacies.push(legacy)).0,
+            News::Lost(status) => self.lost.push(status),
             News::Called(is_collective) => self.callers += if is_collective { 1 } else { self.ranks.unwrap_or(1) },
             News::Failed(_) | News::Unprotected(_) | News::Signalled | News::Died(..) | News::Silent(..) => {}
         }
@@ -270,7 +275,7 @@ impl Steps {
                 anyhow::bail!("{name} has ended with {status} before all its ranks had resumed")
             }
             (Err(error), Some(_)) => return Err(error),
-            (Ok(status), None) => _ = link.outbox.send(&status.into_raw()),
+            (Ok(status), None) => _ = link.outbox.send(&self.true_status(id, status).into_raw()),
             (Err(error), None) => {
                 crate::output::alert(format_args!("cannot run {}: {error:#}", name.display()));
                 _ = link.outbox.send(&(i32::from(crate::REFUSED) << 8));
@@ -279,6 +284,19 @@ impl Steps {
         while !matches!(ckpt_core::sys::receive(&link.inbox, &mut [0], 0), Ok((0, _)) | Err(_)) {}
         _ = self.board().steps.remove(&id).map(|step| step.is_complete.store(true, Relaxed));
         Ok(())
+    }
+
+    /// `srun` gives status 0 if it hears of the end of a cancelled step before it hears of its tasks'.
+    fn true_status(&self, id: StepId, given: ExitStatus) -> ExitStatus {
+        let worst = |step: &Step| step.lost.iter().copied().max().filter(|status| *status != 0);
+        let is_doubted = |step: &&Step| given.success() && step.name == "srun";
+        let is_unheard = |board: &mut Board| {
+            let step = board.steps.get(&id).filter(is_doubted);
+            step.is_some_and(|step| worst(step).is_none() && step.ended.len() + step.lost.len() < step.joined as usize)
+        };
+        drop(self.board.1.wait_timeout_while(self.board(), LAST_NEWS, is_unheard));
+        let worst = self.board().steps.get(&id).filter(is_doubted).and_then(worst);
+        worst.map_or(given, |status| ExitStatus::from_raw(i32::from(status) << 8))
     }
 
     /// With the launcher outside, all that has ended so far is rank 0.
@@ -293,14 +311,13 @@ impl Steps {
                 || board.casualty.as_ref().is_some_and(|dead| dead.is_fatal);
             !has_failed && board.steps.get(&id).is_some_and(is_under_way)
         };
-        // Word of its end may be a moment behind, since it passes through its node's leader.
         let is_unheard =
             |board: &mut Board| {
                 board.steps.get(&id).is_some_and(|step| {
                     step.launcher == Launcher::Outside && step.ended.iter().all(|(rank, _)| *rank != 0)
                 }) && board.casualty.is_none()
             };
-        drop(self.board.1.wait_timeout_while(self.board(), Duration::from_secs(2), is_unheard));
+        drop(self.board.1.wait_timeout_while(self.board(), LAST_NEWS, is_unheard));
         drop(self.board.1.wait_while(self.board(), has_more));
     }
 

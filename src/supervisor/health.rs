@@ -146,6 +146,11 @@ impl Health {
     }
 }
 
+/// As a shell gives it.
+pub fn shown(status: ExitStatus) -> u8 {
+    status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8
+}
+
 impl Watch {
     /// For a job whose top process has ended like this. A shell passes on its child's signal as a status.
     pub fn symptom(&self, status: Option<ExitStatus>) -> Failure {
@@ -199,8 +204,7 @@ impl Watch {
     pub fn report_death(&self, status: ExitStatus, is_fatal: bool) {
         let mut failure = self.symptom(Some(status));
         failure.findings.extend(self.examine(&failure.symptom));
-        let shown = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
-        self.hub.tell(self.hub.death(failure, shown as u8, is_fatal));
+        self.hub.tell(self.hub.death(failure, shown(status), is_fatal));
     }
 
     /// The process waits meanwhile. Once a rank is dead, its launcher may kill this supervisor before it can speak.

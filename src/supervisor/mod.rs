@@ -18,6 +18,7 @@ mod signals;
 mod watch;
 
 pub use calls::Held;
+pub use health::shown;
 pub use pulse::Pulse;
 pub use ranks::{Cast, Restarting, resumed_steps};
 pub use save::warnings;

@@ -172,7 +172,8 @@ impl Scheduler for Slurm {
         let fate = match state.as_str() {
             _ if *restarts != allocation.run => Fate::Requeued,
             "PENDING" | "REQUEUED" | "REQUEUE_HOLD" => Fate::Requeued,
-            "RUNNING" if waited.is_some() => Fate::Evicted,
+            // A job without a time limit shows no end, even in its grace time.
+            "RUNNING" | "SIGNALING" if time(preempted).is_some() => Fate::Evicted,
             "RUNNING" | "SUSPENDED" | "CONFIGURING" | "RESIZING" | "SIGNALING" | "STOPPED" => Fate::Running,
             "TIMEOUT" | "PREEMPTED" => Fate::Evicted,
             "COMPLETING" if reason == "TimeLimit" => Fate::Evicted,

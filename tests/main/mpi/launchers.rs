@@ -1,7 +1,7 @@
 //! The ways in which people start ranks.
 
 use super::RING;
-use crate::harness::{Job, Mpi, lose_work, on_each_mpi, protected};
+use crate::harness::{Job, Mpi, Sandbox, lose_work, on_each_mpi, protected};
 
 on_each_mpi!(
     ranks_may_stand_behind_a_wrapper_script,
@@ -106,4 +106,13 @@ fn a_restart_may_use_another_transport(mpi: Mpi) {
     lose_work(&mut job, 2);
     // MPICH 4.0 can hang in MPI_Finalize over TCP.
     job.finish_with(&format!("ckpt restart ck -- {}", mpi.launcher(2)));
+}
+
+#[test]
+fn an_srun_that_overlooks_a_killed_task_does_not_finish_the_job() {
+    let sandbox = Sandbox::new();
+    sandbox.succeed("ln -s /bin/sh srun");
+    sandbox.write("step", r#"SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=1 "$@"; exit 0"#);
+    sandbox.succeed("ckpt-run -d well -- ./srun step sh -c true");
+    sandbox.run("ckpt-run -d ck -- ./srun step sh -c 'kill $$'").exits(143);
 }
