@@ -7,7 +7,9 @@ use std::process::Command;
 /// The variable that is named like the profile, in capitals, gives the code its path.
 pub fn shared_object(package: &str, library: &str, profile: &str, link_args: &[&str], sources: &[&str]) {
     let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
-    let (target, out) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")));
+    let (target, own) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")));
+    // The result is the same whichever profile asks for it, so they share one folder beside their own.
+    let out = own.ancestors().nth(4).expect("OUT_DIR is PROFILE/build/PACKAGE/out").join("embedded");
     let status = Command::new(variable("CARGO"))
         .args(["rustc", "--crate-type=cdylib", &format!("--manifest-path={package}/Cargo.toml")])
         .args(["--profile", profile, "--target", &target, "--target-dir"])

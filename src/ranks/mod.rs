@@ -8,6 +8,7 @@ pub mod conductor;
 pub mod environment;
 mod foreign;
 pub mod hub;
+mod member;
 pub mod network;
 pub mod outside;
 pub mod placement;

@@ -129,7 +129,7 @@ pub fn follow(
                 }
                 opened => opened
                     .and_then(Result::ok)
-                    .and_then(|(dir, ticket)| Some((rank::find_way(&ticket, &dir).ok()?, (ticket, dir)))),
+                    .and_then(|(dir, ticket)| Some((super::member::find_way(&ticket, &dir).ok()?, (ticket, dir)))),
             };
             if let Some((way, ticket)) = joined {
                 drop(lookout);

@@ -2,8 +2,9 @@
 //! themselves, after all have verified their parts and before any opens a file.
 
 use super::environment;
+use super::member::{CalledOff, Member};
 use super::protocol::{Failure, News, Report, Resumption, Ticket};
-use super::rank::{Annex, CalledOff, Member};
+use super::rank::Annex;
 use super::streams::Input;
 use super::tree::Way;
 use crate::job::JobDir;

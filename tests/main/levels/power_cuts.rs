@@ -112,7 +112,9 @@ fn cut_at_every_step(options: &str, least_steps: u32) {
         let mut without_node = trees[2].1.clone();
         without_node.retain(|path, _| path.starts_with(sandbox.path("ck")));
         let without_node = Some(("the local disk too".into(), without_node, shared)).filter(|_| !options.is_empty());
-        for (loss, tree, newest) in trees.into_iter().chain(without_node).filter(|(.., newest)| *newest > 0) {
+        let mut cases: Vec<_> = trees.into_iter().chain(without_node).filter(|(.., newest)| *newest > 0).collect();
+        cases.dedup_by(|one, other| one.1 == other.1);
+        for (loss, tree, newest) in cases {
             lay_out(&sandbox, &tree);
             let outcome = sandbox.run("ckpt restart ck");
             let has_resumed = (newest..=2).any(|id| outcome.stderr.contains(&format!("resumed from checkpoint {id} ")));
