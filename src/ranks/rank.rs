@@ -28,7 +28,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How long a `SIGTERM` is held back if the first supervisor does not say what to do with it.
 const HOLD: Duration = Duration::from_secs(30);
@@ -231,11 +231,11 @@ impl Rank {
     }
 
     fn save(&self, checkpointer: &mut Checkpointer, plan: Plan) -> Result<()> {
-        let (Self { member, watch, .. }, meter) = (self, Meter::default());
+        let (Self { member, watch, .. }, meter, began) = (self, Meter::default(), Instant::now());
         let depot = member.depot.as_ref().context("it has no depot")?;
         let turn = Turn { rank: self, sharers: plan.sharers, annex: Mutex::default() };
         let commit = |writer: Writer, Taken { mut image, pause }| {
-            watch.forget_termination(&mut image, plan)?;
+            watch.check_unharmed(began).and_then(|()| watch.forget_termination(&mut image, plan))?;
             image.annex = Some(minicbor::to_vec(&*lock(&turn.annex))?.into());
             let totals = Totals::of(&image, pause);
             depot.hand_in(plan, Ok(writer.finish(member.rank, &image.encode()?)?))?;

@@ -34,6 +34,8 @@ pub struct Health {
     links: BTreeSet<String>,
     fault: Mutex<Option<(Fault, Instant)>>,
     starved: Mutex<Option<Instant>>,
+    /// Until then, a checkpoint may find a process that is about to die of a signal, and would at each restart.
+    doomed: Mutex<Option<Instant>>,
 }
 
 fn count(path: impl AsRef<Path>, key: &str) -> u64 {
@@ -130,7 +132,8 @@ impl Health {
     /// The network matters only to a rank.
     pub fn new(is_rank: bool) -> Self {
         let (links, corrupted) = (is_rank.then(links).unwrap_or_default(), count("/proc/meminfo", "HardwareCorrupted"));
-        Self { oom_kills: oom_kills(), corrupted, links, fault: Mutex::default(), starved: Mutex::default() }
+        let (fault, starved, doomed) = Default::default();
+        Self { oom_kills: oom_kills(), corrupted, links, fault, starved, doomed }
     }
 
     /// One crash may set off others.
@@ -209,15 +212,27 @@ impl Watch {
 
     /// The process waits meanwhile. Once a rank is dead, its launcher may kill this supervisor before it can speak.
     pub(super) fn hear_of_crash(&self, process: Pid, fault: Fault) {
+        let is_rank = self.steps.is_none() && self.hub.libraries().iter().any(|(other, _)| *other == process);
+        // A job may live with children that crash by themselves, and often.
+        if is_rank || fault.crash.is_own == 0 {
+            *lock(&self.health.doomed) = Some(Instant::now() + 2 * PRECEDENCE);
+        }
         let signal = fault.signal;
         self.health.crashing(fault);
-        if self.steps.is_none() && self.hub.libraries().iter().any(|(other, _)| *other == process) {
+        if is_rank {
             // An MPI library aborts when it finds a peer gone, which may be before that one's supervisor knows.
             if signal == libc::SIGABRT {
                 std::thread::sleep(PRECEDENCE);
             }
             self.report_death(ExitStatus::from_raw(signal), true);
         }
+    }
+
+    /// For a checkpoint that began then, and is about to be committed.
+    pub fn check_unharmed(&self, began: Instant) -> anyhow::Result<()> {
+        let is_doomed = lock(&self.health.doomed).is_some_and(|until| began < until);
+        anyhow::ensure!(!is_doomed, ckpt_core::types::Busy("one of its processes is crashing".into()));
+        Ok(())
     }
 
     /// The link to a process's MPI library has ended. For the same reason, this does not wait for its status.

@@ -42,7 +42,9 @@ impl Chronicle {
             Cause::Program => false,
             _ => is_plainly_bad || self.count_on(&last.node) > 1,
         };
-        let may_be_saved = last.plain_cause().is_none() && streak.len() > 1;
+        // A checkpoint holds the signals that are on their way, except the one that cannot wait.
+        let may_be_pending = matches!(&last.symptom, Symptom::Killed(signal) if signal != "SIGKILL");
+        let may_be_saved = (last.plain_cause().is_none() || may_be_pending) && streak.len() > 1;
         let went_back =
             streak.iter().any(|(earlier, _)| self.attempts[*earlier].position > self.attempts[*place].position);
         // A bug that the job has got past may let it pass again. One that strikes now this rank and now that may be a race.

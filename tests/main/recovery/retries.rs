@@ -34,6 +34,18 @@ fn a_dead_rank_is_named_and_the_job_continues(mpi: Mpi) {
 }
 
 #[test]
+fn a_rank_is_not_saved_while_it_dies() {
+    let sandbox = Mpi::Mpich.sandbox("tests/jobs/mpi/ring.c");
+    let mut job = Job::start(&sandbox, &format!("CKPT_RETRIES=1 {}", Mpi::Mpich.line(2)));
+    job.checkpoint();
+    signal_rank(&sandbox, 1, Signal::SIGABRT);
+    sandbox.run("ckpt checkpoint ck");
+    job.process.until("the retry", |process| process.stderr().contains("resumed from checkpoint 1"));
+    job.advance();
+    job.complete();
+}
+
+#[test]
 fn a_job_without_a_checkpoint_starts_again_with_its_files_as_they_were() {
     let sandbox = Sandbox::new();
     sandbox.write("log", "before\n");
