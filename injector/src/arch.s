@@ -33,16 +33,21 @@ symbol ckpt_layout
 
 .text
 
-// rdi: token. rsi: the signal context to leave through, or 0.
+// rdi: token. rsi: the signal context to leave through; or 0 under a tracer; or 1 in a process that is yet to be
+// restored, and has nothing to go back to.
 ckpt_enter:
     mov rbx, rsi
     and rsp, -16
     cld
     call {park}
-    test rbx, rbx
-    jz 2f
+    cmp rbx, 1
+    jb 2f
+    je 3f
     mov rsp, rbx
     jmp ckpt_restorer
+3:  mov edi, 125
+    mov eax, 231 // exit_group
+    syscall
 2:  mov eax, 34 // pause, until the tracer takes the thread back
     syscall
     jmp 2b

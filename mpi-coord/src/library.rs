@@ -22,6 +22,9 @@ pub struct Greeting {
     /// This node's `AT_HWCAP` and `AT_HWCAP2`. A restored process remembers those of the node that it started on.
     #[n(4)]
     pub hardware: [u64; 2],
+    /// If the rank has been restarted, what its first launcher gave it. Its processes still have that.
+    #[n(5)]
+    pub first_environment: Option<Vec<ByteVec>>,
 }
 
 /// Every later one: the number of a wave, and its instruction.

@@ -165,5 +165,5 @@ pub fn greeting(step: u64, (rank, ranks): (u32, u32)) -> Greeting {
     let entries = std::env::vars_os().map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'=').into());
     // SAFETY: it only reads the auxiliary vector.
     let hardware = [libc::AT_HWCAP, libc::AT_HWCAP2].map(|kind| unsafe { libc::getauxval(kind) });
-    Greeting { step, rank, ranks, environment: entries.collect(), hardware }
+    Greeting { step, rank, ranks, environment: entries.collect(), hardware, first_environment: None }
 }

@@ -6,9 +6,10 @@ use ckpt_core::capture::lock;
 use ckpt_mpi_coord::library::{FromLibrary, Greeting};
 use ckpt_mpi_coord::{Instruction, Link, Outbox, Relay};
 use ckpt_policy::recovery::{self, Symptom};
+use minicbor::bytes::ByteVec;
 use nix::unistd::Pid;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 /// The number of the supervisor's own rank among its children.
@@ -22,6 +23,8 @@ pub struct Hub {
     inner: Mutex<Inner>,
     changed: Condvar,
     greeting: Greeting,
+    /// Set for a rank that has been restarted.
+    pub first_environment: OnceLock<Vec<ByteVec>>,
     upward: Box<dyn Fn(Up) + Send + Sync>,
 }
 
@@ -61,7 +64,13 @@ pub enum Child {
 
 impl Hub {
     pub fn new(greeting: Greeting, upward: impl Fn(Up) + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { inner: Mutex::default(), changed: Condvar::new(), greeting, upward: Box::new(upward) })
+        let (inner, changed, first_environment) = Default::default();
+        Arc::new(Self { inner, changed, greeting, first_environment, upward: Box::new(upward) })
+    }
+
+    /// What the launcher gave this rank when the job began.
+    pub fn inherited_environment(&self) -> Vec<ByteVec> {
+        self.first_environment.get().unwrap_or(&self.greeting.environment).clone()
     }
 
     pub fn tell(&self, news: News) {
@@ -256,7 +265,8 @@ impl Hub {
     /// Serves the link to a shim until it ends.
     pub fn serve_library(&self, Link { mut inbox, mut outbox }: Link, process: Pid) {
         let mut inner = self.released();
-        _ = outbox.send(&self.greeting);
+        _ = outbox
+            .send(&Greeting { first_environment: self.first_environment.get().cloned(), ..self.greeting.clone() });
         let number = self.add(&mut inner, outbox, Child::Library { is_ready: false });
         (inner.unfinalized, inner.has_had_library) = (inner.unfinalized + 1, true);
         drop(inner);

@@ -46,6 +46,9 @@ pub struct Annex {
     pub input: Option<(Bytes, bool)>,
     #[n(2)]
     pub has_library: bool,
+    /// What its first launcher gave it. MPI may yet be started with that, and must then find the present launcher.
+    #[n(3)]
+    environment: Option<Vec<minicbor::bytes::ByteVec>>,
 }
 
 /// Keeps every other descriptor above the standard ones from the job. Launchers leave their own open.
@@ -132,6 +135,7 @@ fn serve(
 ) -> Result<u8> {
     _ = member.ticket.segment.map(|segment| supervised.witness.begin(segment));
     let running = News::Running(Place { host: host(), pid: supervised.job.top.as_raw(), rank: member.rank });
+    _ = annex.environment.map(|first| member.hub.first_environment.set(first));
     if annex.has_library {
         member.hub.tell_when_library_is_ready(running)
     } else {
@@ -307,8 +311,12 @@ impl Company for Turn<'_> {
         written.iter().for_each(|path| lock(witness).written_elsewhere(path));
         let input =
             input.as_ref().map(|input| input.unread()).transpose()?.map(|(bytes, has_ended)| (bytes.into(), has_ended));
-        *lock(&self.annex) =
-            Annex { channels: channels.clone(), input, has_library: member.hub.has_unfinalized_library() };
+        *lock(&self.annex) = Annex {
+            channels: channels.clone(),
+            input,
+            has_library: member.hub.has_unfinalized_library(),
+            environment: Some(member.hub.inherited_environment()),
+        };
         Ok(())
     }
 

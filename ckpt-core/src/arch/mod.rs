@@ -33,7 +33,7 @@ pub fn near_jump(from: u64, to: u64) -> Vec<u8> {
 pub unsafe fn enter(layout: &ckpt_abi::Layout, token: u64) -> ! {
     // SAFETY: the caller's promise.
     unsafe {
-        std::arch::asm!("mov rsp, {}", "jmp {}", in(reg) layout.stack, in(reg) layout.enter, in("rdi") token, in("rsi") 0, options(noreturn))
+        std::arch::asm!("mov rsp, {}", "jmp {}", in(reg) layout.stack, in(reg) layout.enter, in("rdi") token, in("rsi") 1, options(noreturn))
     }
 }
 

@@ -37,7 +37,8 @@ pub struct Additions {
 
 impl Additions {
     pub fn since(greeting: &Greeting) -> Self {
-        let given: HashSet<&[u8]> = greeting.environment.iter().map(|entry| &entry[..]).collect();
+        let given = greeting.first_environment.as_ref().unwrap_or(&greeting.environment);
+        let given: HashSet<&[u8]> = given.iter().map(|entry| &entry[..]).collect();
         let entries = std::env::vars_os().map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'='));
         let mut directories: Vec<Vec<u8>> = Vec::new();
         for object in crate::adopt::objects() {

@@ -5,6 +5,7 @@ use crate::harness::{Job, Mpi, Sandbox, lose_work, on_each_mpi, protected};
 
 on_each_mpi!(
     ranks_may_stand_behind_a_wrapper_script,
+    ranks_may_be_restarted_before_they_start_mpi,
     ranks_may_run_different_programs,
     a_program_needs_no_launcher,
     the_launcher_may_stand_outside,
@@ -19,6 +20,21 @@ fn ranks_may_stand_behind_a_wrapper_script(mpi: Mpi) {
     lose_work(&mut job, 2);
     job.finish();
     assert_eq!([sandbox.read("log0"), sandbox.read("log1")], ["before\nafter 0\n"; 2]);
+}
+
+fn ranks_may_be_restarted_before_they_start_mpi(mpi: Mpi) {
+    let sandbox = mpi.sandbox(RING);
+    sandbox.write("wrapper", "until [ -e go ]; do sleep 0.1; done; ./job");
+    let line = protected(&format!("{} bash wrapper", mpi.launcher(2)));
+    for _ in 0..2 {
+        let mut process = sandbox.start(&line);
+        sandbox.await_running(&mut process);
+        sandbox.succeed("ckpt checkpoint ck");
+    }
+    sandbox.write("go", "");
+    let mut job = Job::start(&sandbox, &line);
+    lose_work(&mut job, 2);
+    job.finish();
 }
 
 fn ranks_may_run_different_programs(mpi: Mpi) {
