@@ -189,6 +189,7 @@ impl Drop for Range {
 }
 
 #[test]
+#[ignore = "takes over a minute, and the campaign covers both: scripts/test --test cluster a_lost -- --ignored"]
 fn a_lost_node_and_a_bad_one_are_left_out_and_named() {
     let range = Range::new();
     for (fault, seed) in [(Fault::NodeLoss, 1), (Fault::BadNode, 2)] {
