@@ -21,7 +21,7 @@ pub const FILE_CALLS: &[i64] = &[
     SYS_open, SYS_openat, SYS_openat2, SYS_creat, SYS_truncate, SYS_mkdir, SYS_mkdirat, SYS_mknod, SYS_mknodat,
     SYS_link, SYS_linkat, SYS_symlink, SYS_symlinkat, SYS_unlink, SYS_unlinkat, SYS_rmdir, SYS_rename, SYS_renameat,
     SYS_renameat2, SYS_chdir, SYS_fchdir, SYS_bind, SYS_inotify_add_watch, SYS_ftruncate, SYS_chmod, SYS_fchmod,
-    SYS_fchmodat, SYS_fchmodat2, SYS_execve,
+    SYS_fchmodat, SYS_fchmodat2, SYS_execve, SYS_io_uring_setup, SYS_io_uring_enter,
 ];
 
 /// The path is about to be opened; `detail` holds the flags.
@@ -65,6 +65,35 @@ pub const STARVED: u32 = 33;
 /// The connection goes on as [`calls`](crate::calls) says: for a process's holds and hooks, or for `ckpt_checkpoint`.
 pub const LIAISON: u32 = 34;
 pub const CALL: u32 = 35;
+/// Requests are about to be submitted to the io_uring at the descriptor `detail`. A [`Queue`] comes before the answer,
+/// unless they cannot be found.
+pub const RING: u32 = 36;
+/// An io_uring is about to act in a way that cannot be announced; `detail` is the index of the cause in [`UNFOLLOWED_RINGS`].
+pub const UNFOLLOWED_RING: u32 = 37;
+pub const UNFOLLOWED_RINGS: [&str; 3] = [
+    "a kernel thread takes its requests (IORING_SETUP_SQPOLL)",
+    "it is used through a registered descriptor",
+    "it makes changes to files that wait for one another",
+];
+pub const POLLED: i32 = 0;
+pub const REGISTERED: i32 = 1;
+pub const CHAINED: i32 = 2;
+
+/// Where an io_uring's waiting requests are.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Queue {
+    /// The addresses of the two counts.
+    pub head: u64,
+    pub tail: u64,
+    /// 0 if requests are taken in the order of their places.
+    pub indexes: u64,
+    pub requests: u64,
+    pub places: u32,
+    pub request_bytes: u16,
+    /// 0 if this holds only for the requests that wait now.
+    pub lasts: u16,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -31,6 +31,7 @@ pub extern "C" fn park(token: u64, context: u64) {
     if earlier != 0 {
         return follow(&seat);
     }
+    hooks::rings::forget();
     let socket = Socket::connect(token).map(|socket| serve(socket, token));
     let mut next = STATE.seats.swap(0, AcqRel);
     while next != own {

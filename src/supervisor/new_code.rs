@@ -1,10 +1,12 @@
-//! Has the programs and libraries that a running job takes up hooked, where their system calls bypass a shared libc.
+//! Has the programs and libraries that a running job takes up hooked, where their system calls bypass a shared libc,
+//! and shows the agent where to look in its io_urings.
 
 use super::Watch;
 use super::notices::answer;
 use ckpt_abi::arch::OwnSite;
-use ckpt_abi::notice::{LOADED, Notice};
+use ckpt_abi::notice::{LOADED, Notice, RING, UNFOLLOWED_RINGS};
 use ckpt_core::capture::lock;
+use ckpt_core::descriptors::ring_queue;
 use ckpt_core::freeze::{describe, hook_next_program};
 use ckpt_core::own_calls::{self, Unhookable};
 use ckpt_core::{proc, sys};
@@ -40,6 +42,19 @@ pub fn hear(process: Pid, notice: Notice, socket: &OwnedFd, watch: &Watch) {
         _ => Ok(()),
     };
     plan.and_then(|plan| plan.iter().try_for_each(send)).unwrap_or_else(|cause| lose_track(process, cause, watch));
+}
+
+/// Deals with `RING` and `UNFOLLOWED_RING`.
+pub fn hear_of_ring(process: Pid, notice: Notice, socket: &OwnedFd, watch: &Watch) {
+    let cause = match (notice.kind == RING).then(|| ring_queue(process, notice.detail)) {
+        Some(Ok(queue)) => {
+            _ = sys::send(socket, queue.as_bytes(), &[], libc::MSG_DONTWAIT);
+            return;
+        }
+        Some(Err(error)) => format!("{error:#}"),
+        None => UNFOLLOWED_RINGS.get(notice.detail as usize).copied().unwrap_or_default().into(),
+    };
+    lose_track(process, Unhookable(format!("it has an io_uring, and {cause}")), watch);
 }
 
 fn lose_track(process: Pid, cause: Unhookable, watch: &Watch) {

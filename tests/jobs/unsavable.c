@@ -1,15 +1,11 @@
-/* unsavable userfaultfd|seccomp|connection|io_uring: takes on, in stage 1, something that no checkpoint can hold.
+/* unsavable userfaultfd|seccomp|connection|io_uring|code: takes on, in stage 1, something that no checkpoint can hold.
  * Stage 2 accepts the connection and stage 3 closes the userfaultfd; a filter stays for good. */
 #include "stages.h"
 #include <linux/filter.h>
 #include <linux/io_uring.h>
 #include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
-#include <linux/version.h>
 
-#if LINUX_VERSION_CODE < KERNEL_VERSION(5, 15, 0)
-#define IORING_OP_MKDIRAT 37
-#endif
 #ifndef UFFD_USER_MODE_ONLY
 #define UFFD_USER_MODE_ONLY 1
 #endif
@@ -54,14 +50,15 @@ static void answer_caller(void) {
     CHECK(reads_exactly(client, "answer"));
 }
 
-static void make_directory_by_ring(void) {
-    struct io_uring_params layout = {0};
-    int ring = OK(syscall(SYS_io_uring_setup, 4, &layout));
-    char *queue = map(PAGE, READ_WRITE, MAP_SHARED, ring);
-    struct io_uring_sqe *request = mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, ring, IORING_OFF_SQES);
-    *request = (struct io_uring_sqe){.opcode = IORING_OP_MKDIRAT, .fd = AT_FDCWD, .addr = (long)"made", .len = 0700};
-    ++*(atomic_uint *)(queue + layout.sq_off.tail);
-    CHECK(syscall(SYS_io_uring_enter, ring, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0) == 1 && exists("made"));
+static void start_polled_ring(void) {
+    struct io_uring_params layout = {.flags = IORING_SETUP_SQPOLL};
+    OK(syscall(SYS_io_uring_setup, 4, &layout));
+}
+
+static void make_directory_by_generated_code(void) {
+    unsigned char code[] = {0xb8, SYS_mkdir, 0, 0, 0, 0x0f, 0x05, 0xc3}; /* mov eax, SYS_mkdir; syscall; ret */
+    char *page = map(PAGE, READ_WRITE | PROT_EXEC, MAP_PRIVATE, -1);
+    OK(((long (*)(const char *, int))memcpy(page + 101, code, sizeof code))("made", 0700));
 }
 
 int main(int argc, char **argv) {
@@ -72,7 +69,9 @@ int main(int argc, char **argv) {
         else if (stage == 1 && !strcmp(argv[1], "connection"))
             leave_caller_waiting();
         else if (stage == 1 && !strcmp(argv[1], "io_uring"))
-            make_directory_by_ring();
+            start_polled_ring();
+        else if (stage == 1 && !strcmp(argv[1], "code"))
+            make_directory_by_generated_code();
         else if (stage == 1)
             fd = OK(syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY));
         if (stage == 2 && listener)

@@ -5,6 +5,7 @@ use crate::harness::{Job, REFUSED, Sandbox, programs, two_crashes};
 programs! {
     two_crashes:
     changes_by_own_instructions_are_undone,
+    changes_through_an_io_uring_are_undone,
     created_files_can_be_created_again,
     nameless_files_keep_their_contents,
     removed_files_come_back,
@@ -17,11 +18,25 @@ const OWN_CALLS: &str = "test-programs/rollback/changes_by_own_instructions_are_
 
 #[test]
 fn changes_by_own_instructions_are_undone_however_they_are_compiled() {
-    for flags in ["-O0", "-Os", "-no-pie", "-static-pie", "-fsanitize=undefined"] {
+    for flags in ["-O0", "-Os", "-no-pie", "-static-pie", "-fsanitize=undefined", "-fno-asynchronous-unwind-tables"] {
         let sandbox = Sandbox::new();
         sandbox.compile(OWN_CALLS, flags);
         two_crashes(&sandbox);
     }
+}
+
+#[test]
+fn a_static_program_with_musl_is_followed() {
+    let sandbox = Sandbox::new();
+    let name = sandbox.import("tests/jobs/musl.c");
+    sandbox.succeed(&format!("musl-gcc -O2 -static {name} -o job"));
+    let mut job = sandbox.start("ckpt-run --dir ck -- ./job");
+    job.until("it has started", |_| sandbox.path("started").exists());
+    sandbox.succeed("ckpt checkpoint ck");
+    sandbox.write("go", "");
+    job.wait().exits(3);
+    sandbox.run("ckpt restart ck").exits(3);
+    assert_eq!(sandbox.read("log"), "once\n");
 }
 
 /// `./job` is `tests/jobs/latecomers.c`, and `tool` and `tool.so` are made from `source`.

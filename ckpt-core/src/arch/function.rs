@@ -2,14 +2,19 @@
 
 use crate::types::Span;
 use ckpt_abi::arch::{JUMP_BYTES, SITE_BYTES, SYSCALL};
-use iced_x86::{Decoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{Code, Decoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 use std::collections::{HashMap, HashSet};
 
 const KEPT_BY_CALLS: [Register; 6] =
     [Register::RBX, Register::RBP, Register::R12, Register::R13, Register::R14, Register::R15];
 
-const ENDS: [FlowControl; 4] =
-    [FlowControl::UnconditionalBranch, FlowControl::IndirectBranch, FlowControl::Return, FlowControl::Exception];
+const ENDS: [FlowControl; 5] = [
+    FlowControl::UnconditionalBranch,
+    FlowControl::IndirectBranch,
+    FlowControl::Return,
+    FlowControl::Exception,
+    FlowControl::Interrupt,
+];
 
 pub struct Function {
     pub span: Span,
@@ -39,23 +44,77 @@ enum Effect {
     Unknown,
 }
 
+/// Decodes from the offset `first` up to the end, or to something that is no instruction.
+fn decode_from(code: &[u8], start: u64, first: usize) -> impl Iterator<Item = (Instruction, Option<usize>)> {
+    let mut decoder = Decoder::with_ip(64, &code[first..], start + first as u64, 0);
+    std::iter::from_fn(move || {
+        let instruction = Some(decoder.decode()).filter(|instruction| !instruction.is_invalid())?;
+        let place = || decoder.get_constant_offsets(&instruction).displacement_offset();
+        Some((instruction, instruction.is_ip_rel_memory_operand().then(place)))
+    })
+}
+
 impl Function {
-    /// Nothing if the bytes are not all instructions.
-    pub fn decode(span: Span, code: Vec<u8>) -> Option<Self> {
-        let (mut decoder, mut instructions) = (Decoder::with_ip(64, &code, span.start, 0), Vec::new());
+    /// So many bytes on each side of an address hold every short jump to it, and let decoding fall into step.
+    pub const SURROUNDINGS: u64 = 256;
+
+    fn new(span: Span, code: Vec<u8>, instructions: Vec<(Instruction, Option<usize>)>) -> Self {
         let mut jumps: HashMap<u64, Vec<usize>> = HashMap::new();
-        while decoder.can_decode() {
-            let instruction = Some(decoder.decode()).filter(|instruction| !instruction.is_invalid())?;
+        for (index, (instruction, _)) in instructions.iter().enumerate() {
             if instruction.op0_kind() == OpKind::NearBranch64 {
-                jumps.entry(instruction.near_branch_target()).or_default().push(instructions.len());
+                jumps.entry(instruction.near_branch_target()).or_default().push(index);
             }
-            let place = || decoder.get_constant_offsets(&instruction).displacement_offset();
-            instructions.push((instruction, instruction.is_ip_rel_memory_operand().then(place)));
         }
         let has_table = instructions.iter().any(|(instruction, relative)| {
             instruction.flow_control() == FlowControl::IndirectBranch && relative.is_none()
         });
-        Some(Self { span, code, instructions, jumps, has_table })
+        Self { span, code, instructions, jumps, has_table }
+    }
+
+    /// Nothing if the bytes are not all instructions.
+    pub fn decode(span: Span, code: Vec<u8>) -> Option<Self> {
+        let instructions = Vec::from_iter(decode_from(&code, span.start, 0));
+        (instructions.last()?.0.next_ip() == span.end).then(|| Self::new(span, code, instructions))
+    }
+
+    /// The unbroken run of instructions around `address`, for bytes of which nothing says whether they are code.
+    pub fn around(address: u64, span: Span, code: Vec<u8>) -> Self {
+        let mut first = 0;
+        loop {
+            // Zeros decode as an addition that compilers have next to no use for.
+            let run = decode_from(&code, span.start, first).take_while(|(own, _)| own.code() != Code::Add_rm8_r8);
+            let run = Vec::from_iter(run);
+            let end = run.last().map_or(span.start + first as u64, |(last, _)| last.next_ip());
+            if end >= address {
+                return Self::new(span, code, run);
+            }
+            first = (end - span.start) as usize + 1;
+        }
+    }
+
+    /// Whether moves lead up to the call as in a function that takes the number as an argument. Data hardly ever looks so.
+    pub fn passes_on_arguments(&self, call: usize) -> bool {
+        let before = self.instructions[..call].iter().rev().map(|(instruction, _)| instruction);
+        let moves = before.take(8).take_while(|own| own.flow_control() == FlowControl::Next);
+        let is_copy = |own: &&Instruction| {
+            matches!(own.mnemonic(), Mnemonic::Mov | Mnemonic::Movsxd) && own.op0_register().size() >= 4
+        };
+        let copies =
+            Vec::from_iter(moves.filter(is_copy).filter(|own| {
+                own.op1_register().is_gpr() || [Register::RSP, Register::RBP].contains(&own.memory_base())
+            }));
+        let sets = |register| copies.iter().any(|copy| copy.op0_register().full_register() == register);
+        let returns = self.instructions.get(call + 1).is_some_and(|(next, _)| next.code() == Code::Retnq);
+        let is_wide = |copy: &&Instruction| copy.op0_register() == Register::RAX && copy.op1_register().is_gpr();
+        [Register::RAX, Register::RDI, Register::RSI].into_iter().all(sets) || returns && copies.iter().any(is_wide)
+    }
+
+    /// Whether this instruction only fills the gap after a jump or a return.
+    fn is_padding(&self, index: usize) -> bool {
+        let fills = |own: &Instruction| own.mnemonic() == Mnemonic::Nop && self.jumps_to(own.ip()).is_empty();
+        let mut backwards = self.instructions[..=index].iter().rev().map(|(instruction, _)| instruction);
+        fills(&self.instructions[index].0)
+            && backwards.find(|own| !fills(own)).is_none_or(|own| ENDS.contains(&own.flow_control()))
     }
 
     /// The index of the instruction that starts at `address`, if that is a system call.
@@ -66,18 +125,28 @@ impl Function {
 
     /// The numbers that the function gives a system call, and whether it can have no other.
     pub fn numbers(&self, call: usize) -> (Vec<i64>, bool) {
-        let (mut numbers, mut seen, mut open) = (Vec::new(), HashSet::new(), vec![(call, Register::RAX)]);
+        self.values(call, Register::RAX)
+    }
+
+    /// A system call's first argument, if it is always the same.
+    pub fn first_argument(&self, call: usize) -> Option<u64> {
+        let (values, are_all) = self.values(call, Register::RDI);
+        (are_all && values.len() == 1).then(|| values[0] as u64)
+    }
+
+    fn values(&self, call: usize, register: Register) -> (Vec<i64>, bool) {
+        let (mut numbers, mut seen, mut open) = (Vec::new(), HashSet::new(), vec![(call, register)]);
         let (mut factory, mut are_all) = (InstructionInfoFactory::new(), true);
         while let Some((index, register)) = open.pop() {
             if !seen.insert((index, register)) {
                 continue;
             }
             let instruction = &self.instructions[index].0;
-            let falls =
+            let before =
                 index.checked_sub(1).filter(|before| !ENDS.contains(&self.instructions[*before].0.flow_control()));
+            let falls = before.filter(|before| !self.is_padding(*before));
             let sources = Vec::from_iter(self.jumps_to(instruction.ip()).iter().copied().chain(falls));
-            let is_padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) && !self.has_table;
-            are_all &= index > 0 && (!sources.is_empty() || is_padding);
+            are_all &= index > 0 && !sources.is_empty() && (falls == before || !self.has_table);
             for source in sources {
                 match self.effect(source, register, &mut factory) {
                     _ if Some(source) == falls && self.has_found_zero(source, register) => numbers.push(0),
@@ -135,6 +204,9 @@ impl Function {
             Mnemonic::Xor if to == from => Effect::Constant(0),
             Mnemonic::Mov | Mnemonic::Movsxd if from.is_gpr() => Effect::From([from.full_register(); 2]),
             Mnemonic::Mov => constant(instruction, 1),
+            Mnemonic::Lea if instruction.is_ip_rel_memory_operand() => {
+                Effect::Constant(instruction.ip_rel_memory_address() as i64)
+            }
             Mnemonic::Pop => pushed.map_or(Effect::Unknown, |push| constant(push, 0)),
             // A conditional move.
             _ if from.is_gpr() && instruction.condition_code() != iced_x86::ConditionCode::None => {
@@ -166,6 +238,7 @@ impl Function {
             self.instructions[..call].iter().enumerate().rev().take_while(move |(index, (instruction, _))| {
                 let repeats = |jump: &usize| with_repeats && self.repeats(index + 1, call, *jump);
                 instruction.flow_control() == FlowControl::Next
+                    && !self.is_padding(*index)
                     && self.jumps_to(instruction.next_ip()).iter().all(repeats)
                     && end - instruction.ip() <= (SITE_BYTES - SYSCALL.len()) as u64
             })
@@ -225,6 +298,15 @@ mod tests {
         let (function, call) = call_in(&[0x48, 0x89, 0xf8, 0x48, 0x89, 0xf7, 0x0f, 5], 6);
         assert_eq!(function.numbers(call.unwrap()), (vec![], false));
         assert!(function.lead_up(call.unwrap()).is_some_and(|lead| lead.joins && lead.code.len() == 6));
+    }
+
+    #[test]
+    fn a_function_is_found_among_zeros_and_its_padding_takes_no_hook() {
+        // ret; nop of five bytes; mov rax, rcx; syscall; ret
+        let code = [0, 0, 0, 0xc3, 0x0f, 0x1f, 0x44, 0, 0, 0x48, 0x89, 0xc8, 0x0f, 5, 0xc3, 0, 0];
+        let function = Function::around(12, Span::at(0, code.len() as u64), code.to_vec());
+        let call = function.system_call_at(12).unwrap();
+        assert!(function.passes_on_arguments(call) && function.lead_up(call).is_none());
     }
 
     #[test]

@@ -1,42 +1,39 @@
-//! io_urings that have no request in flight.
+//! io_urings that have no request in flight, and where the agent finds the requests of a running one.
 //!
 //! A ring cannot be passed between processes, so its own process makes it again. The kernel's counts of requests and
 //! completions cannot be set, and the program has copies of them, so they are run up again with requests that do nothing.
 
 use super::Descriptors;
 use crate::arch::USER_END;
-use crate::call;
 use crate::freeze::Parked;
-use crate::proc::{self, Area, Fields};
+use crate::proc::{self, Area, Fields, Memory};
 use crate::remote::{Remote, linked};
 use crate::types::{Bytes, PAGE, Span, busy};
-use anyhow::{Context, Result, bail, ensure};
+use crate::{call, sys};
+use anyhow::{Context, Result, ensure};
+use ckpt_abi::notice::{POLLED, Queue, REGISTERED, UNFOLLOWED_RINGS};
 use libc::*;
 use minicbor::{Decode, Encode};
+use nix::unistd::Pid;
 use std::os::fd::RawFd;
 use zerocopy::IntoBytes;
 
-const SETUP_SQPOLL: u32 = 1 << 1;
 const SETUP_CQSIZE: u32 = 1 << 3;
 const SETUP_SQE128: u32 = 1 << 10;
 const SETUP_CQE32: u32 = 1 << 11;
 const SETUP_NO_SQARRAY: u32 = 1 << 16;
-const ENTER_GETEVENTS_AND_WAKE: u32 = 3;
+const ENTER_GETEVENTS: u32 = 1;
+const ENTER_REGISTERED_RING: u32 = 1 << 4;
+const MOST_REGISTERED_RINGS: u32 = 16;
 const OFFSET_OF_REQUESTS: u64 = 0x1000_0000;
+const MAPPING_NAME: &str = "anon_inode:[io_uring]";
 const REQUEST_BYTES: u64 = 64;
 /// Running up more than this would take over a minute.
 const MOST_REQUESTS: u32 = 1 << 26;
 
-const OPENAT: u8 = 18;
-/// The operations that no hook sees, though the journal needs them.
-#[rustfmt::skip]
-const CHANGES_FILES: [(u8, &str); 8] = [
-    (OPENAT, "OPENAT"), (28, "OPENAT2"), (35, "RENAMEAT"), (36, "UNLINKAT"), (37, "MKDIRAT"), (38, "SYMLINKAT"),
-    (39, "LINKAT"), (55, "FTRUNCATE"),
-];
-
 /// `io_uring_params`, and the places in it of the offsets within the rings.
 type Parameters = [u32; 30];
+const SQ_HEAD: usize = 10;
 const SQ_TAIL: usize = 11;
 const SQ_FLAGS: usize = 14;
 const SQ_ARRAY: usize = 16;
@@ -64,11 +61,116 @@ struct Ring {
     mappings: Vec<(Span, u64, Bytes)>,
 }
 
+/// What `/proc` tells of a ring.
+struct Shape {
+    info: Fields,
+    entries: [u32; 2],
+    flags: u32,
+    /// Each with its offset.
+    mappings: Vec<(Span, u64)>,
+    rings: Span,
+    requests: Span,
+    /// Those of a ring that is made alike.
+    parameters: Parameters,
+}
+
+fn parameters_for(entries: [u32; 2], flags: u32) -> Parameters {
+    let mut parameters = Parameters::default();
+    (parameters[1], parameters[2]) = (entries[1], flags);
+    parameters
+}
+
+impl Shape {
+    fn read(task: Pid, number: RawFd, areas: &[Area]) -> Result<Self> {
+        let info = Fields::read(task, &format!("fdinfo/{number}"))?;
+        // The kernel leaves these out while the ring is busy, and has no way to tell them before Linux 5.16.
+        if info.get("CqTail").is_none() {
+            busy!("this kernel does not tell its state");
+        }
+        ensure!(info.number::<i32>("SqThread")? <= 0, UNFOLLOWED_RINGS[POLLED as usize]);
+        let places = |key| {
+            u32::from_str_radix(info.get(key).unwrap_or_default().trim_start_matches("0x"), 16).map(|mask| mask + 1)
+        };
+        let (entries, inode): (_, u64) = ([places("SqMask")?, places("CqMask")?], info.number("ino")?);
+        let own = areas.iter().filter(|area| area.inode == inode && area.named(MAPPING_NAME));
+        let mappings = Vec::from_iter(own.map(|area| (area.span, area.offset)));
+        let at = |wanted| mappings.iter().find(|(_, offset)| *offset == wanted).map(|(span, _)| *span);
+        let (rings, requests) = at(0).zip(at(OFFSET_OF_REQUESTS)).context("it lies in the program's own memory")?;
+        let is_wide = |span: Span, narrow: u64| span.length() > narrow.next_multiple_of(PAGE);
+        let [places, completions] = entries.map(u64::from);
+        let flags = [
+            (is_wide(requests, places * REQUEST_BYTES), SETUP_SQE128),
+            (is_wide(rings, 320 + completions * 16 + places * 4), SETUP_CQE32),
+        ];
+        let flags = flags.iter().filter(|(set, _)| *set).fold(SETUP_CQSIZE, |flags, (_, flag)| flags | flag);
+        let mut parameters = parameters_for(entries, flags);
+        // SAFETY: the call fills in the parameters, and makes a descriptor.
+        unsafe { sys::adopt(syscall(SYS_io_uring_setup, entries[0], &raw mut parameters)) }
+            .context("its like cannot be made")?;
+        Ok(Self { info, entries, flags, mappings, rings, requests, parameters })
+    }
+
+    fn address(&self, parameter: usize) -> u64 {
+        self.rings.start + u64::from(self.parameters[parameter])
+    }
+
+    /// Nothing says whether requests are found through an array of indexes, so this tells only if there is no room for one,
+    /// or it holds something.
+    fn shows_index_array(&self, memory: &Memory) -> Result<Option<bool>> {
+        let array = Span::at(self.address(SQ_ARRAY), 4 * u64::from(self.entries[0]));
+        if array.end > self.rings.end {
+            return Ok(Some(false));
+        }
+        let is_used = !ckpt_storage::is_zero(&memory.bytes(array.start, array.length() as usize)?);
+        Ok((is_used || self.entries[0] == 1).then_some(true))
+    }
+
+    /// If the array looks unused, a request is made to seem queued for a moment, to see which one the kernel lists.
+    fn has_index_array(&self, remote: &Remote, number: RawFd, completed: u32) -> Result<bool> {
+        if let Some(shown) = self.shows_index_array(&remote.memory)? {
+            return Ok(shown);
+        }
+        let places = self.entries[0];
+        let (tail, slot) = (self.address(SQ_TAIL), self.address(SQ_ARRAY) + 4 * u64::from(completed % places));
+        let (own_tail, marker): (u32, _) = (remote.memory.get(tail)?, (completed + 1) % places);
+        let set =
+            |tail_value: u32, index: u32| remote.memory.put(tail, &tail_value).and(remote.memory.put(slot, &index));
+        let listing = set(completed + 1, marker).and_then(|()| Fields::read(remote.pid, &format!("fdinfo/{number}")));
+        set(own_tail, 0)?;
+        Ok(waiting_places(&listing?).eq([marker]))
+    }
+}
+
+/// Where the kernel will take the requests from that have yet to be submitted.
+fn waiting_places(info: &Fields) -> impl Iterator<Item = u32> {
+    info.text().lines().filter_map(|line| line.split_once(": opcode")?.0.trim().parse().ok())
+}
+
+/// For the agent of a running process, which is about to submit requests.
+pub fn ring_queue(process: Pid, number: RawFd) -> Result<Queue> {
+    // The first thread may have exited, and with it the process's descriptors in `/proc`.
+    let task = proc::threads(process).into_iter().find(|task| proc::link(*task, &format!("fd/{number}")).is_ok());
+    let task = task.context("it is closed")?;
+    let shape = Shape::read(task, number, &proc::areas(task, "maps")?)?;
+    let (places, head) = (shape.entries[0], shape.info.number::<u32>("SqHead")?);
+    // An array of zeros makes no difference to a request whose turn it is to be in the first place.
+    let mut waiting = waiting_places(&shape.info).zip(0..).filter(|(_, turn)| head.wrapping_add(*turn) % places != 0);
+    let has_array = shape.shows_index_array(&Memory::open(task)?)?.or_else(|| Some(waiting.next()?.0 == 0));
+    Ok(Queue {
+        head: shape.address(SQ_HEAD),
+        tail: shape.address(SQ_TAIL),
+        indexes: if has_array == Some(true) { shape.address(SQ_ARRAY) } else { 0 },
+        requests: shape.requests.start,
+        places,
+        request_bytes: (REQUEST_BYTES as u16) << u16::from(shape.flags & SETUP_SQE128 != 0),
+        lasts: has_array.is_some().into(),
+    })
+}
+
 impl Ring {
     fn capture(number: RawFd, remote: &Remote, areas: &[Area]) -> Result<Self> {
-        let info = Fields::read(remote.pid, &format!("fdinfo/{number}"))?;
-        // The kernel leaves these out while the ring is busy, and has no way to tell them before Linux 5.16.
-        let Ok(completed) = info.number::<u32>("CqTail") else { busy!("this kernel does not tell its state") };
+        let shape = Shape::read(remote.pid, number, areas)?;
+        let (info, completed) = (&shape.info, shape.info.number::<u32>("CqTail")?);
         let waits = info.text().lines().any(|line| line.trim_start().starts_with("op="));
         let in_flight = info.number::<u32>("SqHead")?.wrapping_sub(completed) as i32;
         if in_flight != 0 || waits {
@@ -82,76 +184,17 @@ impl Ring {
             completed <= MOST_REQUESTS,
             "it has served over {MOST_REQUESTS} requests, which would take too long to restore"
         );
-        let mask = |key| {
-            u32::from_str_radix(info.get(key).unwrap_or_default().trim_start_matches("0x"), 16).map(|mask| mask + 1)
-        };
-        let (entries, inode): (_, u64) = ([mask("SqMask")?, mask("CqMask")?], info.number("ino")?);
-        let own = areas.iter().filter(|area| area.inode == inode && area.named("anon_inode:[io_uring]"));
-        let mappings: Vec<(Span, u64, Bytes)> = own
-            .map(|area| {
-                Ok((area.span, area.offset, remote.memory.bytes(area.span.start, area.span.length() as usize)?.into()))
-            })
-            .collect::<Result<_>>()?;
-        let length_at =
-            |wanted| mappings.iter().find(|(_, offset, _)| *offset == wanted).map(|(span, ..)| span.length());
-        let (rings, requests) = length_at(0)
-            .zip(length_at(OFFSET_OF_REQUESTS))
-            .context("it lies in the program's own memory, which cannot be saved")?;
-        let is_wide = |length: u64, narrow: u64| length > narrow.next_multiple_of(PAGE);
-        let [places, completions] = entries.map(u64::from);
-        let flags = [
-            (info.number::<i32>("SqThread")? > 0, SETUP_SQPOLL),
-            (is_wide(requests, places * REQUEST_BYTES), SETUP_SQE128),
-            (is_wide(rings, 320 + completions * 16 + places * 4), SETUP_CQE32),
-        ];
-        let flags = flags.iter().filter(|(set, _)| *set).fold(SETUP_CQSIZE, |flags, (_, flag)| flags | flag);
-        let close_on_exec = info.radix("flags", 8)? as i32 & O_CLOEXEC != 0;
-        let mut ring = Self { number, close_on_exec, entries, flags, completed, mappings };
-        if let Some(name) = ring.file_change() {
-            bail!("it has been used for {name}, and ckpt cannot undo such changes to files");
-        }
-        ring.flags |= if ring.has_index_array(remote)? { 0 } else { SETUP_NO_SQARRAY };
-        Ok(ring)
-    }
-
-    /// A request that has been served stays in its place until that is used again.
-    fn file_change(&self) -> Option<&'static str> {
-        let (_, _, requests) = self.mappings.iter().find(|(_, offset, _)| *offset == OFFSET_OF_REQUESTS)?;
-        let width = REQUEST_BYTES as usize * if self.flags & SETUP_SQE128 == 0 { 1 } else { 2 };
-        requests.chunks_exact(width).find_map(|request| {
-            let open_flags = i32::from_ne_bytes(request.as_chunks().0[7]);
-            let (_, name) = CHANGES_FILES.iter().find(|(operation, _)| *operation == request[0])?;
-            (request[0] != OPENAT || open_flags & (O_ACCMODE | O_CREAT | O_TRUNC) != O_RDONLY).then_some(*name)
+        let mappings = shape.mappings.iter().map(|(span, offset)| {
+            Ok((*span, *offset, remote.memory.bytes(span.start, span.length() as usize)?.into()))
+        });
+        Ok(Self {
+            number,
+            close_on_exec: info.radix("flags", 8)? as i32 & O_CLOEXEC != 0,
+            entries: shape.entries,
+            mappings: mappings.collect::<Result<_>>()?,
+            flags: shape.flags | if shape.has_index_array(remote, number, completed)? { 0 } else { SETUP_NO_SQARRAY },
+            completed,
         })
-    }
-
-    fn rings(&self) -> Result<(Span, &Bytes)> {
-        let rings = self.mappings.iter().find(|(_, offset, _)| *offset == 0);
-        rings.map(|(span, _, bytes)| (*span, bytes)).context("it has no rings")
-    }
-
-    /// Nothing says whether requests are found through an array of indexes. If that looks unused, a request is
-    /// made to seem queued for a moment, to see which one the kernel lists.
-    fn has_index_array(&self, remote: &Remote) -> Result<bool> {
-        let (twin, parameters) = self.create(remote, self.flags & !SETUP_SQPOLL)?;
-        remote.one(call!(SYS_close, twin))?;
-        let ((rings, bytes), places, array) = (self.rings()?, self.entries[0], parameters[SQ_ARRAY]);
-        let Some(indexes) = bytes.get(array as usize..(array + 4 * places) as usize) else { return Ok(false) };
-        // A polling thread would act on the request.
-        if places == 1 || !ckpt_storage::is_zero(indexes) || self.flags & SETUP_SQPOLL != 0 {
-            return Ok(places == 1 || !ckpt_storage::is_zero(indexes));
-        }
-        let (tail, slot) = (
-            rings.start + u64::from(parameters[SQ_TAIL]),
-            rings.start + u64::from(array + 4 * (self.completed % places)),
-        );
-        let (own_tail, marker): (u32, _) = (remote.memory.get(tail)?, (self.completed + 1) % places);
-        let set =
-            |tail_value: u32, index: u32| remote.memory.put(tail, &tail_value).and(remote.memory.put(slot, &index));
-        let listing =
-            set(self.completed + 1, marker).and_then(|()| Fields::read(remote.pid, &format!("fdinfo/{}", self.number)));
-        set(own_tail, 0)?;
-        Ok(listing?.get(&marker.to_string()).is_some_and(|request| request.starts_with("opcode")))
     }
 
     /// The kernel picks a ring's address itself, so it is left no other.
@@ -167,16 +210,11 @@ impl Ring {
         remote.run(gaps.iter().map(|gap| call!(SYS_munmap, gap.start, gap.length()))).map(drop)
     }
 
-    fn create(&self, remote: &Remote, flags: u32) -> Result<(RawFd, Parameters)> {
-        let mut parameters = Parameters::default();
-        (parameters[1], parameters[2]) = (self.entries[1], flags);
-        let made =
-            remote.one(call!(SYS_io_uring_setup, self.entries[0], linked(parameters.as_bytes().to_vec(), &[])))?;
-        Ok((made.result as RawFd, made.get()))
-    }
-
     fn restore(&self, remote: &Remote) -> Result<()> {
-        let ((rings, _), (fd, parameters)) = (self.rings()?, self.create(remote, self.flags)?);
+        let (rings, ..) = self.mappings.iter().find(|(_, offset, _)| *offset == 0).context("it has no rings")?;
+        let parameters = linked(parameters_for(self.entries, self.flags).as_bytes().to_vec(), &[]);
+        let made = remote.one(call!(SYS_io_uring_setup, self.entries[0], parameters))?;
+        let (fd, parameters): (_, Parameters) = (made.result as RawFd, made.get());
         if fd != self.number {
             remote.run([call!(SYS_dup3, fd, self.number, 0), call!(SYS_close, fd)])?;
         }
@@ -187,13 +225,12 @@ impl Ring {
             let count = self.entries[0].min(self.completed - done);
             done += count;
             remote.memory.put(word(SQ_TAIL), done.as_bytes())?;
-            remote.one(call!(SYS_io_uring_enter, self.number, count, count, ENTER_GETEVENTS_AND_WAKE, 0, 0))?;
+            remote.one(call!(SYS_io_uring_enter, self.number, count, count, ENTER_GETEVENTS, 0, 0))?;
             remote.memory.put(word(CQ_HEAD), done.as_bytes())?;
         }
-        // The requests come first, since a polling thread acts as soon as it sees the tail. The flags are the kernel's.
-        let (flags, mut order) = (parameters[SQ_FLAGS] as usize, Vec::from_iter(&self.mappings));
-        order.sort_by_key(|(_, offset, _)| *offset != OFFSET_OF_REQUESTS);
-        for (span, offset, bytes) in order {
+        // The flags are the kernel's.
+        let flags = parameters[SQ_FLAGS] as usize;
+        for (span, offset, bytes) in &self.mappings {
             let skipped = if *offset == OFFSET_OF_REQUESTS { 0..0 } else { flags..flags + 4 };
             remote.memory.put(span.start + skipped.end as u64, &bytes[skipped.end..])?;
             remote.memory.put(span.start, &bytes[..skipped.start])?;
@@ -209,10 +246,16 @@ impl Rings {
         });
         let rings: Vec<Ring> = rings.collect::<Result<_>>()?;
         if rings.iter().map(|ring| ring.mappings.len()).sum::<usize>()
-            != areas.iter().filter(|area| area.named("anon_inode:[io_uring]")).count()
+            != areas.iter().filter(|area| area.named(MAPPING_NAME)).count()
         {
             busy!("it maps an io_uring that it does not have open");
         }
+        // Each thread has its own, and nothing lists them.
+        let seats = parked.threads.iter().filter(|_| !rings.is_empty()).map(|thread| thread.seat);
+        let probe = |index: u32| call!(SYS_io_uring_enter, index, 0, 0, ENTER_REGISTERED_RING, 0, 0).may_fail();
+        let probes = seats.flat_map(|seat| (0..MOST_REGISTERED_RINGS).map(move |index| probe(index).on(seat)));
+        let is_registered = parked.remote.run(probes)?.iter().any(|reply| reply.ok().is_some());
+        ensure!(!is_registered, "it has an io_uring, and {}", UNFOLLOWED_RINGS[REGISTERED as usize]);
         Ok(Self(rings))
     }
 

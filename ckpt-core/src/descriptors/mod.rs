@@ -22,7 +22,7 @@ mod terminal;
 mod timerfd;
 mod unix;
 
-pub use io_uring::Rings;
+pub use io_uring::{Rings, ring_queue};
 pub use stream::{Inherited, Outlet};
 pub use table::{Descriptor, Descriptors, Held, Table};
 

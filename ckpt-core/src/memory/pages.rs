@@ -37,6 +37,15 @@ impl PageMap {
     }
 
     pub fn pages(&self, span: Span) -> Result<Pages> {
+        self.pages_without(span, OF_FILE)
+    }
+
+    /// With the pages of files that are mapped in.
+    pub fn touched(&self, span: Span) -> Result<Vec<Span>> {
+        Ok(self.pages_without(span, 0)?.private)
+    }
+
+    fn pages_without(&self, span: Span, unwanted: u64) -> Result<Pages> {
         let (mut pages, mut entries) = (Pages::default(), vec![0u64; (span.length().min(STEP) / PAGE) as usize]);
         let mut start = span.start;
         while start < span.end {
@@ -48,7 +57,7 @@ impl PageMap {
             for entry in entries {
                 if *entry & GUARD != 0 {
                     extend(&mut pages.guards, start);
-                } else if *entry & (PRESENT | SWAPPED) != 0 && *entry & OF_FILE == 0 {
+                } else if *entry & (PRESENT | SWAPPED) != 0 && *entry & unwanted == 0 {
                     extend(&mut pages.private, start);
                 }
                 start += PAGE;

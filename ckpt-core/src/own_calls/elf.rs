@@ -63,6 +63,26 @@ impl<'a> Elf<'a> {
         }
     }
 
+    /// The offsets of the segment that has the byte at `offset`.
+    pub fn code_at(&self, offset: u64) -> Option<Span> {
+        self.loaded().map(|segment| segment.in_file).find(|span| span.contains(offset))
+    }
+
+    /// Whether the code at the offset `user` finds `text` at `place`: an address, or one reckoned from its own offset.
+    pub fn has_text(&self, user: u64, place: u64, text: &[u8]) -> bool {
+        let code = self.loaded().find(|segment| segment.in_file.contains(user));
+        let shifted = code.map(|code| place.wrapping_add(code.address).wrapping_sub(code.in_file.start));
+        let found = |address| self.bytes(Span::at(self.offset_of(address)?, text.len() as u64));
+        [place].into_iter().chain(shifted).filter_map(found).any(|found| found == text)
+    }
+
+    fn offset_of(&self, address: u64) -> Option<u64> {
+        self.loaded().find_map(|segment| {
+            let within = address.checked_sub(segment.address).filter(|within| *within < segment.in_file.length())?;
+            Some(segment.in_file.start + within)
+        })
+    }
+
     /// The offsets of the function that has the byte at `offset`, if the unwind tables have it.
     pub fn function_at(&self, offset: u64) -> Option<Span> {
         let table = self.segments.iter().find(|segment| segment.kind == libc::PT_GNU_EH_FRAME)?;
@@ -79,12 +99,7 @@ impl<'a> Elf<'a> {
             if entry(middle)?[0] <= address { low = middle } else { high = middle }
         }
         let [start, description] = entry(low)?;
-        let in_file = self.loaded().find_map(|segment| {
-            let within =
-                description.checked_sub(segment.address).filter(|within| *within < segment.in_file.length())?;
-            Some(segment.in_file.start + within)
-        });
-        let [_, _, from_here, length]: [i32; 4] = self.get(in_file?)?;
+        let [_, _, from_here, length]: [i32; 4] = self.get(self.offset_of(description)?)?;
         // This holds only if the entry has the usual encoding.
         let is_usual = description.wrapping_add_signed(8 + i64::from(from_here)) == start;
         let span = Span::at(offset.checked_sub(address.checked_sub(start)?)?, length.try_into().ok()?);

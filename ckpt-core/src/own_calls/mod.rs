@@ -9,9 +9,11 @@ mod sites;
 use crate::agent::{Agent, Preload};
 use crate::capture::lock;
 use crate::files::Stamp;
+use crate::memory::PageMap;
 use crate::proc::{self, Area, Memory};
 use crate::remote::{Call, Remote, data};
-use anyhow::{Context, Result};
+use crate::types::PAGE;
+use anyhow::{Context, Result, bail};
 use ckpt_abi::Site;
 use ckpt_abi::arch::{JUMP_BYTES, OwnSite};
 use ckpt_abi::elf::{GLIBC_NAMES, LINKER_NAMES, is_named};
@@ -57,12 +59,39 @@ fn is_linker(path: &Path) -> bool {
     is_named(path.as_os_str().as_bytes(), LINKER_NAMES)
 }
 
-/// Whether a mapping is a file's code that the agent does not know by itself.
-fn is_foreign_code(area: &Area) -> bool {
-    let is_code = area.inode != 0 && !area.shared && area.protection == libc::PROT_READ | libc::PROT_EXEC;
+/// Whether a mapping is code that the agent does not know by itself.
+fn is_unknown_code(area: &Area) -> bool {
     // The shim makes the MPI guest's calls, and announces those that matter itself.
     let is_mpis = GUEST.contains(&area.span.start) || area.named(&format!("/memfd:{}", SHIM_NAME.to_string_lossy()));
-    is_code && !is_named(area.name.as_os_str().as_bytes(), GLIBC_NAMES) && !Agent::maps(area) && !is_mpis
+    let is_glibc = is_named(area.name.as_os_str().as_bytes(), GLIBC_NAMES);
+    area.protection & libc::PROT_EXEC != 0 && !is_glibc && !Agent::maps(area) && !is_mpis
+}
+
+/// Whether it is also a file's, and stays as it is.
+fn is_foreign_code(area: &Area) -> bool {
+    is_unknown_code(area) && area.inode != 0 && !area.shared && area.protection == libc::PROT_READ | libc::PROT_EXEC
+}
+
+/// Code that the program has made may be moved or rewritten, so it takes no hook.
+fn check_generated(remote: &Remote, areas: &[Area]) -> Result<()> {
+    const PIECE: u64 = 1 << 20;
+    // A stack that can be executed holds trampolines at most.
+    let is_kernels = |area: &Area| area.is_vdso_part() || area.named("[stack]") || area.named("[uprobes");
+    let generated = areas.iter().filter(|area| is_unknown_code(area) && !is_foreign_code(area) && !is_kernels(area));
+    for area in generated {
+        for span in PageMap::open(remote.pid)?.touched(area.span)? {
+            for start in (span.start..span.end).step_by(PIECE as usize) {
+                let code = remote.memory.bytes(start, (span.end - start).min(PIECE + PAGE) as usize);
+                if let Some(offset) = code.ok().and_then(|code| sites::find_in_generated(&code)) {
+                    let address = start + offset;
+                    bail!(Unhookable(format!(
+                        "the system call at {address:#x} is in generated code, and cannot be hooked"
+                    )));
+                }
+            }
+        }
+    }
+    Ok(())
 }
 
 fn stamp(path: &Path, inode: u64) -> Option<Stamp> {
@@ -130,6 +159,7 @@ fn plan(
 
 /// Hooks all that a parked process has mapped.
 pub fn hook(remote: &mut Remote, areas: &[Area]) -> Result<()> {
+    check_generated(remote, areas)?;
     let agent = Some(&remote.agent);
     let plan = plan(areas, None, agent, |area| in_memory(area, areas, &remote.memory, agent))?;
     if plan.is_empty() {

@@ -42,6 +42,7 @@ pub fn announce(call: &Call) {
         SYS_rename => (RENAME, 0, (HERE, a), (HERE, b)),
         SYS_renameat => (RENAME, 0, (a, b), (c, d)),
         SYS_renameat2 => (RENAME, e as i32, (a, b), (c, d)),
+        SYS_io_uring_setup | SYS_io_uring_enter => return super::rings::announce(call),
         SYS_bind => return announce_socket(b, c as u32 as usize),
         SYS_inotify_add_watch => (WATCH, 0, (HERE, b), nothing),
         SYS_chdir | SYS_fchdir => {

@@ -8,6 +8,7 @@ mod ipc;
 mod moves;
 mod mutexes;
 pub mod own_calls;
+pub mod rings;
 mod shield;
 pub mod signals;
 

@@ -54,11 +54,23 @@ fn a_waiting_connection_with_a_descriptor_in_flight_is_refused_by_name_and_unhar
 }
 
 #[test]
-fn an_io_uring_that_has_made_a_directory_is_refused_by_name() {
+fn a_ring_that_a_kernel_thread_polls_is_refused_by_name_and_ends_the_way_back() {
     let sandbox = Sandbox::with_program(UNSAVABLE);
     let mut job = Job::protect(&sandbox, "-- ./job io_uring");
+    job.checkpoint();
     job.advance();
-    sandbox.run("ckpt checkpoint ck").exits(1).says("io_uring").says("MKDIRAT");
+    sandbox.run("ckpt checkpoint ck").exits(1).says("io_uring").says("SQPOLL");
+    job.advance();
+    job.crash();
+    job.run_out("ckpt restart ck").exits(REFUSED).says("cannot be put back");
+}
+
+#[test]
+fn generated_code_that_changes_files_is_refused_by_name() {
+    let sandbox = Sandbox::with_program(UNSAVABLE);
+    let mut job = Job::protect(&sandbox, "-- ./job code");
+    job.advance();
+    sandbox.run("ckpt checkpoint ck").exits(1).says("generated code");
     job.advance();
 }
 
