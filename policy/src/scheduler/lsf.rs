@@ -7,6 +7,34 @@ use std::time::{Duration, SystemTime};
 
 pub struct Lsf;
 
+/// By the fields `runtimelimit`, in minutes and perhaps with a host, and `run_time`. A site may have both shown as clocks.
+fn left_of_limit(text: &str) -> Option<Duration> {
+    let mut words = text.split_whitespace();
+    let (limit, used) = (words.next()?.split('/').next()?, clock(words.next()?)?);
+    let limit = if limit.contains(':') { clock(limit)? } else { clock(limit.split('.').next()?)? * 60 };
+    Some(limit.saturating_sub(used))
+}
+
+/// `bjobs` gives the job's values of some fields.
+fn read_outlook(bjobs: impl Fn(&str) -> Result<String>) -> Result<Outlook> {
+    let text = bjobs("stat time_left")?;
+    let words: Vec<&str> = text.split_whitespace().collect();
+    let left = match words[..] {
+        // Hours and minutes.
+        [_, left, "L"] => clock(left).map(|left| left * 60),
+        // An estimate hides the limit, and ends no job when it is exceeded.
+        [_, _, "E" | "X"] => left_of_limit(&bjobs("runtimelimit run_time")?),
+        _ => None,
+    };
+    let fate = match *words.first().context("bjobs does not know the job")? {
+        "PEND" | "PSUSP" => Fate::Requeued,
+        "DONE" | "EXIT" | "ZOMBI" => Fate::Ended,
+        _ if left == Some(Duration::ZERO) => Fate::Evicted,
+        _ => Fate::Running,
+    };
+    Ok(Outlook::new(fate, left.map(|left| SystemTime::now() + left)))
+}
+
 impl Scheduler for Lsf {
     fn name(&self) -> &'static str {
         "LSF"
@@ -40,21 +68,7 @@ impl Scheduler for Lsf {
     }
 
     fn outlook(&self, allocation: &Allocation, patience: Duration) -> Result<Outlook> {
-        let text = ask(Command::new("bjobs").args(["-noheader", "-o", "stat time_left", &allocation.id]), patience)?;
-        let words: Vec<&str> = text.split_whitespace().collect();
-        // Hours and minutes. `E` marks an estimate, and `X` a limit that has passed.
-        let left = match words[..] {
-            [_, left, "L"] => clock(left).map(|left| left * 60),
-            [_, _, "X"] => Some(Duration::ZERO),
-            _ => None,
-        };
-        let fate = match *words.first().context("bjobs does not know the job")? {
-            "PEND" | "PSUSP" => Fate::Requeued,
-            "DONE" | "EXIT" => Fate::Ended,
-            _ if left == Some(Duration::ZERO) => Fate::Evicted,
-            _ => Fate::Running,
-        };
-        Ok(Outlook::new(fate, left.map(|left| SystemTime::now() + left)))
+        read_outlook(|fields| ask(Command::new("bjobs").args(["-noheader", "-o", fields, &allocation.id]), patience))
     }
 
     fn warning(&self) -> Option<i32> {
@@ -63,5 +77,36 @@ impl Scheduler for Lsf {
 
     fn requeue(&self, allocation: &Allocation, _: bool) -> Result<Option<u8>> {
         ask(Command::new("brequeue").arg(&allocation.id), PATIENCE).map(|_| None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With the minutes that are left.
+    fn outlook(state: &str, limit: &str) -> (Fate, Option<u64>) {
+        let outlook = read_outlook(|fields| Ok(if fields.starts_with("stat") { state } else { limit }.into())).unwrap();
+        (outlook.fate, outlook.left().map(|left| left.as_secs().div_ceil(60)))
+    }
+
+    #[test]
+    fn a_job_that_outlasts_its_estimate_runs_on() {
+        assert_eq!(outlook("RUN 0:5 X", "- 900 second(s)"), (Fate::Running, None));
+        assert_eq!(outlook("RUN 0:5 X", "60.0 900 second(s)"), (Fate::Running, Some(45)));
+        assert_eq!(outlook("RUN 0:50 X", "60.0 3601 second(s)"), (Fate::Evicted, Some(0)));
+    }
+
+    #[test]
+    fn the_limit_is_found_with_an_estimate_and_without() {
+        for limit in ["120.0 600 second(s)", "120.0/host1 600 second(s)", "02:00:00 00:10:00"] {
+            assert_eq!(outlook("RUN 0:20 E", limit), (Fate::Running, Some(110)), "{limit}");
+        }
+        assert_eq!(outlook("RUN 1:50 L", ""), (Fate::Running, Some(110)));
+    }
+
+    #[test]
+    fn a_job_that_was_killed_out_of_reach_has_ended() {
+        assert_eq!(outlook("ZOMBI -", ""), (Fate::Ended, None));
     }
 }
