@@ -7,6 +7,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
+/// The options of `qsub` that take no value.
+const FLAGS: [char; 9] = ['f', 'G', 'h', 'I', 'n', 'V', 'x', 'X', 'z'];
+
 pub struct Pbs;
 
 /// The file that names the job which this one continues. A variable would displace those that the script asks for.
@@ -24,25 +27,49 @@ fn attributes(id: &str, patience: Duration) -> Result<HashMap<String, String>> {
         .collect())
 }
 
-/// Less those that do not hold for a second submission. PBS has joined them with spaces, so only the script, which comes
-/// last, can be told to have any in it.
-fn arguments_to_repeat(line: &str, exists: impl Fn(&str) -> bool) -> Option<Vec<&str>> {
-    let script = [0]
-        .into_iter()
-        .chain(line.match_indices(' ').map(|(space, _)| space + 1))
-        .find(|start| exists(&line[*start..]))?;
-    let (mut words, mut kept) = (line[..script].split_whitespace().peekable(), Vec::new());
-    while let Some(word) = words.next() {
-        match word {
-            "-J" | "-t" | "-a" => _ = words.next(),
-            "-W" if words.next_if(|value| value.starts_with("depend=") || value.starts_with("block=")).is_some() => {}
-            "-h" => {}
-            _ if ["-J", "-Wdepend=", "-Wblock="].iter().any(|option| word.starts_with(option)) => {}
-            _ => kept.push(word),
+/// The value of `-W`, less what does not hold for a second submission. An attribute's own value may have commas too.
+fn attributes_to_repeat(list: &str) -> String {
+    let mut is_kept = true;
+    let kept = list.split(',').filter(|piece| {
+        if let Some((name, _)) = piece.split_once('=') {
+            is_kept = !["depend", "block"].contains(&name);
+        }
+        is_kept
+    });
+    kept.collect::<Vec<_>>().join(",")
+}
+
+/// Less those that do not hold for a second submission, or hide its id. PBS has joined them with spaces, so only the
+/// script, which comes last, can be told to have any in it.
+fn arguments_to_repeat(line: &str, exists: impl Fn(&str) -> bool) -> Option<Vec<String>> {
+    let (mut rest, mut kept) = (line, Vec::new());
+    while let Some(options) = rest.strip_prefix('-') {
+        let word;
+        (word, rest) = options.split_once(' ')?;
+        if word == "-" {
+            kept.extend(["--"].into_iter().chain(rest.split(' ')).map(String::from));
+            return Some(kept);
+        }
+        // Flags may share a word, and an option may follow them there, with its value or without.
+        let (flags, valued) = word.split_at(word.len() - word.trim_start_matches(FLAGS).len());
+        kept.extend(flags.chars().filter(|flag| !['h', 'z'].contains(flag)).map(|flag| format!("-{flag}")));
+        let Some((option, mut value)) = valued.split_at_checked(1) else { continue };
+        if value.is_empty() {
+            (value, rest) = rest.split_once(' ')?;
+        }
+        let value = if option == "W" { attributes_to_repeat(value) } else { value.into() };
+        if !["J", "t", "a"].contains(&option) && !value.is_empty() {
+            kept.extend([format!("-{option}"), value]);
         }
     }
-    kept.push(&line[script..]);
-    Some(kept)
+    kept.push(rest.into());
+    exists(rest).then_some(kept)
+}
+
+/// PBS Professional lets nothing depend on one place of an array, so its whole array stands in.
+fn whole_array(id: &str) -> String {
+    let parts = id.split_once('[').and_then(|(number, rest)| Some((number, rest.split_once(']')?.1)));
+    parts.map_or(id.into(), |(number, server)| format!("{number}[]{server}"))
 }
 
 impl Scheduler for Pbs {
@@ -95,9 +122,11 @@ impl Scheduler for Pbs {
         let arguments = line.and_then(|line| arguments_to_repeat(line, |script| home.join(script).is_file()));
         let arguments = arguments.context("its script is not where it was submitted from")?;
         let mut command = Command::new("qsub");
-        command.current_dir(&home).args(["-W", &format!("depend=afterany:{}", allocation.id)]);
+        let index = variable("PBS_ARRAY_INDEX").and_then(|index| index.parse::<u64>().ok());
+        let awaited = if index.is_some() { whole_array(&allocation.id) } else { allocation.id.clone() };
+        command.current_dir(&home).args(["-W", &format!("depend=afterany:{awaited}")]);
         // An array has at least two places, of which a step of two takes the first.
-        match (variable("PBS_ARRAY_INDEX").and_then(|index| index.parse::<u64>().ok()), self.array_index()) {
+        match (index, self.array_index()) {
             (Some(index), _) => _ = command.args(["-J", &format!("{index}-{}:2", index.saturating_add(1))]),
             (None, index) => _ = command.args(index.iter().flat_map(|index| ["-t", index])),
         }
@@ -127,5 +156,32 @@ mod tests {
         let kept = arguments_to_repeat(line, |script| script == "my runs/job.sh");
         assert_eq!(kept.unwrap(), ["-W", "group_list=g", "-l", "walltime=1:00:00", "my runs/job.sh"]);
         assert_eq!(arguments_to_repeat("-l walltime=60", |_| false), None);
+    }
+
+    fn repeated(line: &str) -> Option<String> {
+        arguments_to_repeat(line, |file| ["job.sh", "log"].contains(&file)).map(|words| words.join(" "))
+    }
+
+    #[test]
+    fn options_are_read_in_every_form_that_qsub_takes() {
+        for (line, kept) in [
+            ("-z -Vh -a1200 -t1-9 -qlong job.sh", "-V -q long job.sh"),
+            ("-W depend=afterok:7,afterany:8,group_list=g,h job.sh", "-W group_list=g,h job.sh"),
+            ("-hVNhello -Vq long job.sh", "-V -N hello -V -q long job.sh"),
+            ("-Wumask=22,block=true,depend=afterok:7 job.sh", "-W umask=22 job.sh"),
+            ("-h -- /bin/ckpt-run -h -t 3", "-- /bin/ckpt-run -h -t 3"),
+        ] {
+            assert_eq!(repeated(line).as_deref(), Some(kept));
+        }
+    }
+
+    #[test]
+    fn a_script_from_standard_input_cannot_be_submitted_again() {
+        assert_eq!(["-o log", "-o log -", ""].map(repeated), [None, None, None]);
+    }
+
+    #[test]
+    fn a_place_in_an_array_is_waited_for_through_the_whole() {
+        assert_eq!(["12[4].server", "12.server"].map(whole_array), ["12[].server", "12.server"]);
     }
 }

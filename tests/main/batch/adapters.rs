@@ -50,7 +50,7 @@ fn pbs_submits_the_job_again_and_its_successor_continues() {
         )
     };
     sandbox.run(&line(12, "00:10:06")).exits(STOPPED).says("requeueing PBS job 12[4].server");
-    assert_eq!(sandbox.read("submitted"), "-W|depend=afterany:12[4].server|-J|4-5:2|-l|select=1:ncpus=4|my batch|");
+    assert_eq!(sandbox.read("submitted"), "-W|depend=afterany:12[].server|-J|4-5:2|-l|select=1:ncpus=4|my batch|");
     let mut job = Job::watch(&sandbox, sandbox.start(&line(13, "100:00:00")));
     job.advance();
     job.end().exits(0).says("resumed from");
