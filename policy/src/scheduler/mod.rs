@@ -203,13 +203,11 @@ fn hosts_in(name: &str) -> String {
     hosts.join(",")
 }
 
-/// `[[hours:]minutes:]seconds`.
+/// `[[[days:]hours:]minutes:]seconds`.
 fn clock(text: &str) -> Option<Duration> {
-    let seconds = text
-        .trim()
-        .split(':')
-        .try_fold(0u64, |sum, field| Some(sum.checked_mul(60)? + u64::from(field.parse::<u32>().ok()?)));
-    seconds.filter(|seconds| *seconds < u64::from(u32::MAX)).map(Duration::from_secs)
+    let mut units = [1, 60, 3600, 24 * 3600].into_iter();
+    let fields = text.trim().rsplit(':').map(|field| Some(units.next()? * u64::from(field.parse::<u32>().ok()?)));
+    fields.sum::<Option<u64>>().filter(|seconds| *seconds < u64::from(u32::MAX)).map(Duration::from_secs)
 }
 
 /// Gives what a command prints. It starts no thread, so a restart may fork afterwards.
@@ -231,4 +229,17 @@ fn ask(command: &mut Command, patience: Duration) -> Result<String> {
         String::from_utf8_lossy(if said.is_empty() { &text } else { &said }).trim()
     );
     Ok(String::from_utf8_lossy(&text).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fourth_field_of_a_clock_counts_days() {
+        for text in ["172830", "2880:30", "48:00:30", "2:00:00:30"] {
+            assert_eq!(clock(text), Some(Duration::from_secs(172_830)), "{text}");
+        }
+        assert_eq!(["infinity", "", "1:0:0:0:0"].map(clock), [None; 3]);
+    }
 }
