@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 /// The role in which ckpt does a piece of work, which it reads from its standard input.
 pub const ROLE: &std::ffi::CStr = c"ckpt-hook";
 /// What the scheduler's commands need.
-const VARIABLES: [&str; 4] = ["PATH", "SLURM_CONF", "SGE_ROOT", "SGE_CELL"];
+const VARIABLES: [&str; 5] = ["PATH", "SLURM_CONF", "SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT"];
 /// How much of what a piece of work says is shown.
 const SAID_BYTES: u64 = 16 << 10;
 const POLL: Duration = Duration::from_millis(5);

@@ -23,6 +23,13 @@ fn text<'a>(job: Node<'a, '_>, name: &str) -> Option<&'a str> {
     job.children().find(|child| child.has_tag_name(name))?.text()
 }
 
+/// Whether the cluster, by what `qconf -sconf` prints, takes no notice of [`RERUN`].
+fn forbids_reruns(configuration: &str) -> bool {
+    let configuration = configuration.to_lowercase();
+    let mut settings = configuration.split([' ', '\t', '\n', ',', ';']);
+    settings.any(|setting| matches!(setting.strip_prefix("forbid_reschedule"), Some("" | "=true" | "=1")))
+}
+
 impl Scheduler for GridEngine {
     fn name(&self) -> &'static str {
         "Grid Engine"
@@ -98,11 +105,26 @@ impl Scheduler for GridEngine {
 
     /// The status counts for nothing once the limit has passed.
     fn requeue(&self, allocation: &Allocation, can_end_script: bool) -> Result<Option<u8>> {
-        if can_end_script && !self.outlook(allocation, PATIENCE).is_ok_and(|outlook| outlook.fate == Fate::Evicted) {
+        let is_forbidden =
+            || ask(Command::new("qconf").arg("-sconf"), PATIENCE).is_ok_and(|text| forbids_reruns(&text));
+        let is_late = || self.outlook(allocation, PATIENCE).is_ok_and(|outlook| outlook.fate == Fate::Evicted);
+        if can_end_script && !is_forbidden() && !is_late() {
             return Ok(Some(RERUN));
         }
         let answer = ask(Command::new("qmod").args(["-rj", &allocation.id]), PATIENCE)?;
         ensure!(!answer.contains("not rerunable"), "it was submitted without `qsub -r y`");
         Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_site_may_forbid_scripts_to_ask_for_a_rerun() {
+        let forbids = |settings| forbids_reruns(&format!("qmaster_params   {settings}\nexecd_params     none\n"));
+        assert_eq!(["FORBID_RESCHEDULE", "MAX_DYN_EC=9,forbid_reschedule=TRUE"].map(forbids), [true; 2]);
+        assert_eq!(["none", "FORBID_APPERROR", "FORBID_RESCHEDULE=false"].map(forbids), [false; 3]);
     }
 }
