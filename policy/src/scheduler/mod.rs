@@ -8,6 +8,7 @@ mod slurm;
 use anyhow::{Context, Result, ensure};
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -197,10 +198,13 @@ fn variable(name: &str) -> Option<String> {
 
 /// The names at the start of the lines of a file that a variable names, each once.
 fn hosts_in(name: &str) -> String {
-    let text = variable(name).and_then(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
-    let mut hosts: Vec<&str> = text.lines().filter_map(|line| line.split_whitespace().next()).collect();
-    hosts.dedup();
-    hosts.join(",")
+    hosts(&variable(name).and_then(|file| std::fs::read_to_string(file).ok()).unwrap_or_default())
+}
+
+fn hosts(listing: &str) -> String {
+    let mut seen = HashSet::new();
+    let names = listing.lines().filter_map(|line| line.split_whitespace().next());
+    names.filter(|name| seen.insert(*name)).collect::<Vec<_>>().join(",")
 }
 
 /// `[[[days:]hours:]minutes:]seconds`.
@@ -241,5 +245,10 @@ mod tests {
             assert_eq!(clock(text), Some(Duration::from_secs(172_830)), "{text}");
         }
         assert_eq!(["infinity", "", "1:0:0:0:0"].map(clock), [None; 3]);
+    }
+
+    #[test]
+    fn a_host_with_several_chunks_is_named_once() {
+        assert_eq!(hosts("n2\nn2\nn1 4 main@n1\nn2\n"), "n2,n1");
     }
 }
