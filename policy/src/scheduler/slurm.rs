@@ -26,20 +26,71 @@ fn time(text: &str) -> Option<SystemTime> {
     text.parse::<u32>().ok().map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into()))
 }
 
-/// A line for each component of the job.
-fn show(allocation: &Allocation, patience: Duration) -> Result<Vec<[String; 10]>> {
+/// The [`FIELDS`] of one component of a job.
+struct Row {
+    cluster: String,
+    state: String,
+    end: Option<SystemTime>,
+    preempted: Option<SystemTime>,
+    restarts: String,
+    is_batch: bool,
+    may_requeue: bool,
+    partition: String,
+    quality: String,
+    reason: String,
+}
+
+impl Row {
+    fn parse(line: &str) -> Option<Self> {
+        let mut words = line.split_whitespace();
+        Some(Self {
+            cluster: words.next()?.into(),
+            state: words.next()?.into(),
+            end: time(words.next()?),
+            preempted: time(words.next()?),
+            restarts: words.next()?.into(),
+            is_batch: words.next()? != "0",
+            may_requeue: words.next()? != "0",
+            partition: words.next()?.into(),
+            quality: words.next()?.into(),
+            reason: words.next()?.into(),
+        })
+    }
+
+    /// Of the run that has followed so many restarts.
+    fn fate(&self, run: &str) -> Fate {
+        let waited =
+            self.end.zip(self.preempted).map(|(end, preempted)| end.duration_since(preempted).unwrap_or_default());
+        match self.state.as_str() {
+            _ if self.restarts != run => Fate::Requeued,
+            "PENDING" | "REQUEUED" | "REQUEUE_HOLD" => Fate::Requeued,
+            // A job without a time limit shows no end, even in its grace time.
+            "RUNNING" | "SIGNALING" if self.preempted.is_some() => Fate::Evicted,
+            "RUNNING" | "SUSPENDED" | "CONFIGURING" | "RESIZING" | "SIGNALING" | "STOPPED" => Fate::Running,
+            "TIMEOUT" | "PREEMPTED" => Fate::Evicted,
+            "COMPLETING" if self.reason == "TimeLimit" => Fate::Evicted,
+            "COMPLETING" if waited.is_some_and(|waited| has_had_its_grace(waited, &self.partition, &self.quality)) => {
+                Fate::Evicted
+            }
+            _ => Fate::Ended,
+        }
+    }
+}
+
+fn show(allocation: &Allocation, patience: Duration) -> Result<Vec<Row>> {
     let text = ask(
         command("squeue").args(["--noheader", "--states=all", "--Format", FIELDS, "--jobs", &allocation.id]),
         patience,
     )?;
-    let rows = text
-        .lines()
-        .filter_map(|line| line.split_whitespace().take(10).map(String::from).collect::<Vec<_>>().try_into().ok());
     // Another cluster may have a job with the same id.
-    let is_ours = |[cluster, ..]: &[String; 10]| {
-        allocation.lineage.split_once(' ').is_none_or(|(own, _)| own.is_empty() || own == cluster)
-    };
-    Ok(rows.filter(is_ours).collect())
+    let is_ours =
+        |row: &Row| allocation.lineage.split_once(' ').is_none_or(|(own, _)| own.is_empty() || own == row.cluster);
+    Ok(text.lines().filter_map(Row::parse).filter(is_ours).collect())
+}
+
+/// Whether Slurm would refuse to requeue the job.
+fn is_barred(allocation: &Allocation) -> bool {
+    show(allocation, PATIENCE).is_ok_and(|rows| rows.iter().any(|row| !row.may_requeue))
 }
 
 /// The value after `name=` or `name = ` in what `scontrol show` prints.
@@ -165,23 +216,9 @@ impl Scheduler for Slurm {
             (Err(_), Some(end)) => return Ok(Outlook::new(Fate::Running, time(&end))),
             (rows, _) => rows?,
         };
-        let [_, state, end, preempted, restarts, is_batch, _, partition, quality, reason] =
-            rows.first().context("squeue does not know the job")?;
-        let waited =
-            time(end).zip(time(preempted)).map(|(end, preempted)| end.duration_since(preempted).unwrap_or_default());
-        let fate = match state.as_str() {
-            _ if *restarts != allocation.run => Fate::Requeued,
-            "PENDING" | "REQUEUED" | "REQUEUE_HOLD" => Fate::Requeued,
-            // A job without a time limit shows no end, even in its grace time.
-            "RUNNING" | "SIGNALING" if time(preempted).is_some() => Fate::Evicted,
-            "RUNNING" | "SUSPENDED" | "CONFIGURING" | "RESIZING" | "SIGNALING" | "STOPPED" => Fate::Running,
-            "TIMEOUT" | "PREEMPTED" => Fate::Evicted,
-            "COMPLETING" if reason == "TimeLimit" => Fate::Evicted,
-            "COMPLETING" if waited.is_some_and(|waited| has_had_its_grace(waited, partition, quality)) => Fate::Evicted,
-            _ => Fate::Ended,
-        };
-        let end = rows.iter().filter_map(|[_, _, end, ..]| time(end)).min();
-        Ok(Outlook { fate, end, is_batch: is_batch != "0" })
+        let first = rows.first().context("squeue does not know the job")?;
+        let end = rows.iter().filter_map(|row| row.end).min();
+        Ok(Outlook { fate: first.fate(&allocation.run), end, is_batch: first.is_batch })
     }
 
     fn shows_endings(&self) -> bool {
@@ -190,11 +227,10 @@ impl Scheduler for Slurm {
 
     /// Where the site lets jobs be requeued by default, one that may not be has been submitted so.
     fn allow_reruns(&self, allocation: &Allocation) {
-        let is_barred = show(allocation, PATIENCE).is_ok_and(|rows| rows.iter().any(|row| row[6] == "0"));
         let is_wish = |line: &str| line.starts_with("#SBATCH") && line.contains("--no-requeue");
         let script = || ask(command("scontrol").args(["write", "batch_script", &allocation.id, "-"]), PATIENCE);
         let is_default = || setting(&["config"], "JobRequeue").is_some_and(|default| default == "0");
-        if is_barred && is_default() && script().is_ok_and(|script| !script.lines().any(is_wish)) {
+        if is_barred(allocation) && is_default() && script().is_ok_and(|script| !script.lines().any(is_wish)) {
             _ = ask(command("scontrol").args(["update", &format!("JobId={}", allocation.id), "Requeue=1"]), PATIENCE);
         }
     }
@@ -204,7 +240,7 @@ impl Scheduler for Slurm {
             Err(_) if self.outlook(allocation, PATIENCE).is_ok_and(|outlook| outlook.fate == Fate::Requeued) => {
                 Ok(None)
             }
-            Err(_) if show(allocation, PATIENCE).is_ok_and(|rows| rows.iter().any(|row| row[6] == "0")) => {
+            Err(_) if is_barred(allocation) => {
                 bail!("it was submitted with `sbatch --no-requeue`")
             }
             outcome => outcome.map(|_| None),
@@ -216,7 +252,7 @@ impl Scheduler for Slurm {
     }
 
     fn can_exclude(&self, allocation: &Allocation, node: &str) -> bool {
-        let Some([_, _, _, _, _, _, may_requeue, partition, ..]) =
+        let Some(Row { may_requeue, partition, .. }) =
             show(allocation, PATIENCE).ok().and_then(|rows| rows.into_iter().next())
         else {
             return false;
@@ -234,7 +270,7 @@ impl Scheduler for Slurm {
             .map(|text| expand(&text.split_whitespace().collect::<Vec<_>>().join(",")));
         let others =
             usable.unwrap_or_default().into_iter().filter(|other| other != node && !excluded.contains(other)).count();
-        may_requeue != "0" && !required.iter().any(|other| other == node) && others >= self.node_names(allocation).len()
+        may_requeue && !required.iter().any(|other| other == node) && others >= self.node_names(allocation).len()
     }
 
     fn exclude(&self, allocation: &Allocation, node: &str) -> Result<()> {
