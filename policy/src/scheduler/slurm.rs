@@ -13,11 +13,15 @@ const FIELDS: &str =
 
 pub struct Slurm;
 
-/// Users' own defaults would filter the answer, or change its form.
+/// Such a variable would filter an answer or an order, change its form, or send it to another cluster.
+fn is_users_default(name: &str) -> bool {
+    name.starts_with("SQUEUE_") || name.starts_with("SCANCEL_") || name == "SLURM_CLUSTERS"
+}
+
 fn command(program: &str) -> Command {
     let mut command = Command::new(program);
     let names = std::env::vars_os().map(|(name, _)| name);
-    names.filter(|name| name.as_encoded_bytes().starts_with(b"SQUEUE_")).for_each(|name| _ = command.env_remove(name));
+    names.filter(|name| name.to_str().is_some_and(is_users_default)).for_each(|name| _ = command.env_remove(name));
     command.env("SLURM_TIME_FORMAT", "%s");
     command
 }
@@ -63,7 +67,9 @@ impl Row {
             self.end.zip(self.preempted).map(|(end, preempted)| end.duration_since(preempted).unwrap_or_default());
         match self.state.as_str() {
             _ if self.restarts != run => Fate::Requeued,
-            "PENDING" | "REQUEUED" | "REQUEUE_HOLD" => Fate::Requeued,
+            "PENDING" | "REQUEUED" | "REQUEUE_HOLD" | "REQUEUE_FED" | "RESV_DEL_HOLD" | "SPECIAL_EXIT" => {
+                Fate::Requeued
+            }
             // A job without a time limit shows no end, even in its grace time.
             "RUNNING" | "SIGNALING" if self.preempted.is_some() => Fate::Evicted,
             "RUNNING" | "SUSPENDED" | "CONFIGURING" | "RESIZING" | "SIGNALING" | "STOPPED" => Fate::Running,
@@ -111,6 +117,19 @@ fn expand(list: &str) -> Vec<String> {
 
 fn job_nodes(allocation: &Allocation, name: &str) -> Vec<String> {
     expand(&setting(&["job", &allocation.id], name).unwrap_or_default())
+}
+
+/// From lines of a state and a list. `sinfo` counts a node that takes no more jobs as idle or allocated too.
+fn open_nodes(listing: &str) -> String {
+    let rows = listing.lines().filter_map(|line| line.trim().split_once(' '));
+    let open = rows.filter(|(state, _)| !state.starts_with("drain") && !state.starts_with("fail"));
+    open.map(|(_, list)| list).collect::<Vec<_>>().join(",")
+}
+
+/// `sbatch` reads no directive after the first command.
+fn declines_requeues(script: &str) -> bool {
+    let mut head = script.lines().take_while(|line| line.trim().is_empty() || line.trim_start().starts_with('#'));
+    head.any(|line| line.starts_with("#SBATCH") && line.contains("--no-requeue"))
 }
 
 /// A job that is being ended shows only as completing. If that began within its grace time, its user has cancelled it.
@@ -227,10 +246,12 @@ impl Scheduler for Slurm {
 
     /// Where the site lets jobs be requeued by default, one that may not be has been submitted so.
     fn allow_reruns(&self, allocation: &Allocation) {
-        let is_wish = |line: &str| line.starts_with("#SBATCH") && line.contains("--no-requeue");
+        if std::env::var_os("SBATCH_NO_REQUEUE").is_some() {
+            return;
+        }
         let script = || ask(command("scontrol").args(["write", "batch_script", &allocation.id, "-"]), PATIENCE);
         let is_default = || setting(&["config"], "JobRequeue").is_some_and(|default| default == "0");
-        if is_barred(allocation) && is_default() && script().is_ok_and(|script| !script.lines().any(is_wish)) {
+        if is_barred(allocation) && is_default() && script().is_ok_and(|script| !declines_requeues(&script)) {
             _ = ask(command("scontrol").args(["update", &format!("JobId={}", allocation.id), "Requeue=1"]), PATIENCE);
         }
     }
@@ -262,12 +283,11 @@ impl Scheduler for Slurm {
             "--noheader",
             "--responding",
             "--states=idle,mixed,allocated,completing",
-            "--format=%N",
+            "--format=%T %N",
             "--partition",
             &partition,
         ];
-        let usable = ask(command("sinfo").args(listing), PATIENCE)
-            .map(|text| expand(&text.split_whitespace().collect::<Vec<_>>().join(",")));
+        let usable = ask(command("sinfo").args(listing), PATIENCE).map(|text| expand(&open_nodes(&text)));
         let others =
             usable.unwrap_or_default().into_iter().filter(|other| other != node && !excluded.contains(other)).count();
         may_requeue && !required.iter().any(|other| other == node) && others >= self.node_names(allocation).len()
@@ -307,5 +327,35 @@ impl Scheduler for Slurm {
         command.args(["--overlap", "--quiet", "--mpi=none", "--cpu-bind=none", "--cpus-per-task=1", "--immediate=60"]);
         command.args(["--kill-on-bad-exit=0", "--ntasks-per-node=1", "--nodes", &nodes, "--ntasks", &nodes]);
         Some(command)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_that_is_held_for_another_run_has_not_ended() {
+        let fate = |state| Row::parse(&format!("c {state} 1800000000 N/A 0 1 1 main normal None")).unwrap().fate("0");
+        assert_eq!(["REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"].map(fate), [Fate::Requeued; 4]);
+        assert_eq!(["RUNNING", "TIMEOUT", "CANCELLED"].map(fate), [Fate::Running, Fate::Evicted, Fate::Ended]);
+    }
+
+    #[test]
+    fn a_users_defaults_do_not_redirect_a_command() {
+        assert!(["SQUEUE_USERS", "SCANCEL_PARTITION", "SLURM_CLUSTERS"].into_iter().all(is_users_default));
+        assert!(!is_users_default("SLURM_CONF"));
+    }
+
+    #[test]
+    fn a_drained_node_cannot_stand_in_for_a_bad_one() {
+        let listing = "idle n[1-2]\ndrained n3\ndraining n4\nfailing n5\nmixed n6\nidle~ n7\n";
+        assert_eq!(open_nodes(listing), "n[1-2],n6,n7");
+    }
+
+    #[test]
+    fn only_a_directive_before_the_first_command_counts() {
+        assert!(declines_requeues("#!/bin/sh\n\n  # short\n#SBATCH -t 5 --no-requeue\nwork\n"));
+        assert!(!declines_requeues("#!/bin/sh\nsbatch <<END\n#SBATCH --no-requeue\nEND\n"));
     }
 }
