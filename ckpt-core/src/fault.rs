@@ -11,9 +11,10 @@ use std::path::PathBuf;
 const STACK_BYTES: u64 = 64 << 10;
 /// `mov rax, 15; syscall` and `mov eax, 15; syscall`, to which a signal handler returns.
 const RESTORERS: [&[u8]; 2] = [&[0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05], &[0xb8, 15, 0, 0, 0, 0x0f, 0x05]];
-/// A crash in one of these is put down to its caller.
-const RUNTIMES: [&str; 8] =
-    ["libc.so", "libc-2.", "libpthread", "libstdc++", "libgcc_s", "libgfortran", "ld-linux", "memfd:"];
+/// How the names of the C library begin. After a restart the agent may make its system calls for it.
+const LIBC: [&str; 3] = ["libc.so", "libc-2.", "memfd:ckpt"];
+/// A crash in one of these, or in the C library, is put down to its caller.
+const RUNTIMES: [&str; 6] = ["libpthread", "libstdc++", "libgcc_s", "libgfortran", "ld-linux", "memfd:"];
 
 /// An instruction in a file.
 pub struct Spot {
@@ -42,8 +43,13 @@ impl Spot {
         self.file.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
+    fn is_in(&self, libraries: &[&str]) -> bool {
+        let name = self.file_name();
+        libraries.iter().any(|library| name.starts_with(library))
+    }
+
     fn is_runtime(&self) -> bool {
-        RUNTIMES.iter().any(|runtime| self.file_name().starts_with(runtime))
+        self.is_in(&LIBC) || self.is_in(&RUNTIMES)
     }
 
     /// The address that the file's own tables give it, and the function that has it.
@@ -117,10 +123,11 @@ impl Fault {
 
     /// Reads the files' symbols. Which variant of a runtime's function runs depends on the processor, so that is left out.
     pub fn place(&self) -> Option<String> {
-        let within = self.spot.as_ref().map_or("no known code".into(), Spot::file_name);
-        // After a restart the agent may make libc's system calls for it.
-        let is_libc = ["libc.so", "libc-2.", "memfd:ckpt"].iter().any(|name| within.starts_with(name));
-        let within = if is_libc { "libc" } else { &within };
+        let within = match &self.spot {
+            Some(spot) if spot.is_in(&LIBC) => "libc".into(),
+            Some(spot) => spot.file_name(),
+            None => "no known code".into(),
+        };
         let place = match &self.caller {
             Some(caller) => format!("in {within}, called from {}", caller.describe()),
             None => format!("in {}", self.spot.as_ref()?.describe()),
