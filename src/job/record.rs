@@ -164,6 +164,17 @@ fn temporary_directory() -> PathBuf {
     std::path::absolute(&directory).unwrap_or(directory).components().collect()
 }
 
+impl Course {
+    /// Why the job's options rule out another requeue, if they do.
+    pub fn bar_to_requeue(&self) -> Option<String> {
+        if !self.requeues {
+            return Some("ckpt has been given --no-requeue".into());
+        }
+        let is_spent = self.max_requeues.is_some_and(|most| self.requeued >= most);
+        is_spent.then(|| format!("--max-requeues {} has been reached", self.requeued))
+    }
+}
+
 impl Ending {
     pub fn exit_status(self) -> u8 {
         match self {

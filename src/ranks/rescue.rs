@@ -13,8 +13,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub fn requeue_if_headless(dir: &JobDir) -> Option<()> {
     let allocation = Owner::of(dir).filter(Owner::has_fallen_silent)?.claim?.allocation?;
     let (scheduler, course) = (allocation.scheduler()?, dir.record().ok()??.course);
-    let is_wanted = course.requeues && course.max_requeues.is_none_or(|most| course.requeued < most);
-    let outlook = is_wanted.then(|| scheduler.outlook(&allocation, PATIENCE))?.ok()?;
+    let outlook = course.bar_to_requeue().is_none().then(|| scheduler.outlook(&allocation, PATIENCE))?.ok()?;
     (outlook.is_batch && allocation.is_batch && outlook.fate == Fate::Running)
         .then(|| _ = scheduler.requeue(&allocation, false))
 }

@@ -234,9 +234,7 @@ impl Supervisor {
     }
 
     pub(super) fn objection(&self) -> Option<Departure> {
-        let (course, stopped) = (&self.record.course, |why: String| {
-            Some(Departure::End(why + "; `--resume` continues it", crate::STOPPED))
-        });
+        let course = &self.record.course;
         match () {
             () if self.vault.books.ledger().entries.is_empty() => {
                 Some(Departure::End("it has no checkpoint, and would only start over".into(), crate::REFUSED))
@@ -248,9 +246,8 @@ impl Supervisor {
                 "it has made no progress, since its command line or directory differs in each allocation, and so it starts over".into(),
                 crate::REFUSED,
             )),
-            () if !course.requeues => stopped("ckpt has been given --no-requeue".into()),
-            () if course.max_requeues.is_some_and(|most| course.requeued >= most) => {
-                stopped(format!("--max-requeues {} has been reached", course.requeued))
+            () if let Some(bar) = course.bar_to_requeue() => {
+                Some(Departure::End(bar + "; `--resume` continues it", crate::STOPPED))
             }
             () if !self.deadline.has_progress && course.stalls + 1 >= STALLS => Some(Departure::End(
                 format!(
