@@ -91,7 +91,7 @@ impl Supervisor {
         let (began, created, meter, begun) = (Instant::now(), SystemTime::now(), Meter::default(), vault.begin(plan)?);
         let ((invitation, descriptors), is_local) = (begun.invite(1)?, begun.is_local);
         let commit = |writer: Writer, Taken { mut image, pause }| {
-            watch.check_unharmed(began).and_then(|()| watch.forget_termination(&mut image, plan))?;
+            watch.approve(&mut image, plan, began)?;
             let (part, (mut totals, steps, notes)) = (writer.finish(0, &image.encode()?)?, conductor.stored()?);
             warnings(&image).chain(notes).filter(|warning| lock(warned).insert(warning.clone())).for_each(alert);
             totals.add(Totals::of(&image, pause));

@@ -103,6 +103,12 @@ impl Watch {
         self.terminating.load(Relaxed) != 0
     }
 
+    /// Makes the image of a checkpoint that began then fit to be committed, or refuses it.
+    pub fn approve(&self, image: &mut Image, plan: Plan, began: Instant) -> Result<()> {
+        self.check_unharmed(began)?;
+        self.forget_termination(image, plan)
+    }
+
     /// The restarted job is not to get the signal that has ended this run of it.
     pub fn forget_termination(&self, image: &mut Image, plan: Plan) -> Result<()> {
         let signals =
