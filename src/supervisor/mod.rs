@@ -12,6 +12,7 @@ mod notices;
 mod pipes;
 mod pulse;
 mod ranks;
+mod retry;
 mod save;
 mod schedule;
 mod signals;
