@@ -3,8 +3,8 @@
 //! On the job's own host they go over a socket that serves only its user. From anywhere else they are files under
 //! `requests/`, which the supervisor looks for every second. No network port is needed.
 
-use crate::job::JobDir;
 use crate::job::owner::Owner;
+use crate::job::{JobDir, entries};
 use anyhow::{Result, anyhow, bail};
 use ckpt_core::sys::{self, Listener};
 use ckpt_storage::private;
@@ -66,7 +66,6 @@ impl Asker {
 
     /// Takes the requests that have come as files for the owner of this generation, and clears earlier owners'.
     pub fn collect(dir: &JobDir, generation: u64) -> Vec<(Request, Self)> {
-        let files = fs::read_dir(dir.path.join(REQUESTS)).into_iter().flatten().flatten().map(|entry| entry.path());
         let take = |path: PathBuf| {
             let addressee: u64 = path.file_name()?.to_str()?.split_once('-')?.0.parse().ok()?;
             let is_request = path.extension().is_some_and(|extension| extension == "ask");
@@ -77,7 +76,7 @@ impl Asker {
             }
             Some((serde_json::from_slice(&bytes?.ok()??).ok()?, Self::File(path.with_extension("answer"))))
         };
-        files.filter_map(take).collect()
+        entries(&dir.path.join(REQUESTS)).filter_map(take).collect()
     }
 
     pub fn progress(&self, done: u64, total: u64) {

@@ -4,8 +4,7 @@
 //! which has become that user before it looks, and is left behind when time is up.
 
 use crate::arguments::{Epilog, Hook, Prolog};
-use crate::job::lines::entries;
-use crate::job::{LOCAL_PATIENCE, user_directory};
+use crate::job::{LOCAL_PATIENCE, entries, user_directory};
 use crate::levels::leftovers::{self, Chores};
 use crate::output::alert;
 use anyhow::{Context, Result, bail, ensure};

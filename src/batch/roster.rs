@@ -2,8 +2,7 @@
 //!
 //! Each is a link to its checkpoint directory, under the user's home. Where that cannot be written, each line acts alone.
 
-use crate::job::JobDir;
-use crate::job::lines::{entries, is_older, short_hash};
+use crate::job::{JobDir, entries, is_older, short_hash};
 use ckpt_policy::scheduler::Allocation;
 use ckpt_storage::{Trust, private};
 use std::fs;

@@ -12,7 +12,7 @@ mod verify;
 use crate::arguments::{self, Target};
 use crate::control::{self, Report, Request};
 use crate::job::owner::{Lease, Owner};
-use crate::job::{Checkpoint, Ending, JobDir, Ledger, Obituary, Record, Retention};
+use crate::job::{Checkpoint, Ending, JobDir, Ledger, Obituary, Record, Retention, entries};
 use crate::output::{Progress, alert, printable, size};
 use crate::ranks::protocol::Place;
 use crate::ranks::steps::PLACES;
@@ -163,8 +163,7 @@ fn status(dir: &JobDir) -> Result<Report> {
 
 /// Where the ranks of the running steps are.
 fn ranks(dir: &JobDir) -> Vec<Place> {
-    let files = std::fs::read_dir(dir.steps()).into_iter().flatten().flatten().map(|entry| entry.path());
-    let lists = files.filter(|path| path.extension().is_some_and(|extension| extension == PLACES));
+    let lists = entries(&dir.steps()).filter(|path| path.extension().is_some_and(|extension| extension == PLACES));
     lists
         .filter_map(|path| {
             serde_json::from_slice::<Vec<Place>>(&ckpt_storage::private::read(&path, dir.access.trust).ok()??).ok()

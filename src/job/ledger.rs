@@ -4,7 +4,7 @@
 //! shows the checkpoint to hosts that do not hold it. One that is given up has its note renamed before anything else, so
 //! that no late flush brings it back.
 
-use super::{JobDir, Summary, TOP};
+use super::{JobDir, Summary, TOP, entries};
 use anyhow::{Context, Result};
 use ckpt_storage::{CheckpointId, Label, private};
 use serde_json::Value;
@@ -115,7 +115,7 @@ impl JobDir {
 
     /// Says of each whether it is dropped.
     fn notes(&self) -> BTreeMap<CheckpointId, bool> {
-        let paths = fs::read_dir(self.path.join(PENDING)).into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = entries(&self.path.join(PENDING));
         paths.filter_map(|path| Some((path.file_stem()?.to_str()?.parse().ok()?, path.extension().is_some()))).collect()
     }
 

@@ -4,7 +4,7 @@
 //! [`Turn`]s in it, and what a later one replaces is kept. All that tells them apart is under `lines/`.
 
 use super::owner::Owner;
-use super::{JobDir, OUTPUTS, RECORD, Record};
+use super::{JobDir, OUTPUTS, RECORD, Record, entries, is_older, short_hash};
 use crate::ranks::environment;
 use anyhow::{Context, Result};
 use ckpt_policy::scheduler::Allocation;
@@ -27,20 +27,6 @@ const COURTESY: Duration = Duration::from_secs(1);
 const MARK_PARTS: usize = 108;
 /// No allocation lasts this long.
 const LIFE: Duration = Duration::from_secs(90 * 24 * 3600);
-
-pub fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-pub fn is_older(path: &Path, age: Duration) -> bool {
-    path.symlink_metadata()
-        .and_then(|found| found.modified())
-        .is_ok_and(|time| time.elapsed().is_ok_and(|elapsed| elapsed > age))
-}
-
-pub fn short_hash(parts: &[&[u8]]) -> String {
-    blake3::hash(&parts.join(&0)).to_hex()[..16].into()
-}
 
 /// The numbers that follow this prefix in the names of a directory's entries.
 fn numbers(dir: &Path, prefix: &str) -> BTreeSet<u32> {

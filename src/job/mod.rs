@@ -1,5 +1,6 @@
 //! A job's checkpoint directory. `docs/format.md` describes what is in it.
 
+mod files;
 mod identity;
 mod ledger;
 pub mod lines;
@@ -12,6 +13,7 @@ mod summary;
 mod times;
 mod veil;
 
+pub use files::{entries, is_older, short_hash};
 pub use identity::{Identity, find_program, is_placement, without_placement};
 pub use ledger::{Checkpoint, Ledger};
 pub use places::{LOCAL_PATIENCE, Levels, ORIGIN, PARITY, Redundancy, TOP, remove_if_vacant, user_directory};
@@ -168,7 +170,7 @@ impl JobDir {
     /// there for when `DIR` is not trusted, this is under the user's home.
     pub fn steps(&self) -> PathBuf {
         let home = ckpt_policy::state_directory().filter(|_| self.has_key());
-        let name = || format!("steps-{}", lines::short_hash(&[self.path.as_os_str().as_encoded_bytes()]));
+        let name = || format!("steps-{}", short_hash(&[self.path.as_os_str().as_encoded_bytes()]));
         home.map_or_else(|| self.path.join("steps"), |home| home.join(name()))
     }
 
@@ -243,8 +245,7 @@ impl JobDir {
 }
 
 fn only_job() -> Result<PathBuf> {
-    let entries = fs::read_dir(DEFAULT_PARENT).into_iter().flatten().flatten();
-    let mut jobs: Vec<PathBuf> = entries.map(|entry| entry.path()).filter(|dir| holds_job(dir)).collect();
+    let mut jobs: Vec<PathBuf> = entries(DEFAULT_PARENT.as_ref()).filter(|dir| holds_job(dir)).collect();
     jobs.sort();
     match jobs.as_slice() {
         [] => bail!("./{DEFAULT_PARENT} holds no job; name the job's checkpoint directory"),

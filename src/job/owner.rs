@@ -4,7 +4,7 @@
 //! the owner. The owner touches its file every second. On its own host its death is seen at once; elsewhere, when the
 //! file has not been touched for a [`LEASE`], or for a few seconds if its scheduler says that its job is over.
 
-use super::{JobDir, OWNERS};
+use super::{JobDir, OWNERS, entries};
 use anyhow::{Context, Result, bail};
 use ckpt_core::proc;
 use ckpt_core::sys::Listener;
@@ -111,7 +111,7 @@ pub struct Owner {
 }
 
 fn generations(owners: &Path) -> impl Iterator<Item = u64> {
-    fs::read_dir(owners).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+    entries(owners).filter_map(|entry| entry.file_name()?.to_str()?.parse().ok())
 }
 
 impl Owner {

@@ -3,9 +3,8 @@
 //! The first supervisor's image is in the store [`TOP`], and those of each node's ranks in a store of their own. In `DIR`
 //! the former is `DIR` itself. A node has those that it has written, and copies or parity of its neighbours'.
 
-use super::JobDir;
-use super::lines::{entries, short_hash};
 use super::owner::host;
+use super::{JobDir, entries, short_hash};
 use anyhow::{Context, Result, ensure};
 use ckpt_core::types::BytePath;
 use ckpt_storage::{Access, Errand, Fingerprint, Store, private};

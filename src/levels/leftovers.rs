@@ -3,9 +3,8 @@
 //! None of this needs a key, or owns the job's directory, so a successor may start beside it.
 
 use super::flush;
-use crate::job::lines::{entries, is_older};
 use crate::job::owner::{HEARTBEAT, Owner, host};
-use crate::job::{Checkpoint, JobDir, Ledger, ORIGIN, Obituary, PARITY, remove_if_vacant};
+use crate::job::{Checkpoint, JobDir, Ledger, ORIGIN, Obituary, PARITY, entries, is_older, remove_if_vacant};
 use crate::output::alert;
 use anyhow::{Context, Result};
 use ckpt_policy::scheduler::{Fate, PATIENCE};

@@ -1,6 +1,7 @@
 //! Describes a failure on the node where it has happened, and checks what the job has used there.
 
 use super::Watch;
+use crate::job::entries;
 use crate::job::owner::node;
 use ckpt_core::capture::lock;
 use ckpt_core::fault::Fault;
@@ -63,8 +64,7 @@ fn links() -> BTreeSet<String> {
         interface.flags.contains(InterfaceFlags::IFF_RUNNING)
             && interface.address.is_some_and(|address| address.as_sockaddr_in().is_some())
     };
-    let ports = crate::job::lines::entries("/sys/class/infiniband".as_ref())
-        .flat_map(|device| crate::job::lines::entries(&device.join("ports")));
+    let ports = entries("/sys/class/infiniband".as_ref()).flat_map(|device| entries(&device.join("ports")));
     let active =
         ports.filter(|port| std::fs::read_to_string(port.join("state")).is_ok_and(|state| state.contains("ACTIVE")));
     interfaces
