@@ -2,6 +2,7 @@
 //! them. No mutant is restarted, since an image is code.
 
 use super::*;
+use crate::job::Record;
 use ckpt_core::contents::{Loader, Meter};
 use ckpt_core::image::Image;
 use ckpt_core::memory::{Landing, Vdso};
@@ -35,7 +36,7 @@ fn store(dir: &JobDir, summary: &[u8], body: &[u8]) {
 
 fn is_reported(dir: &JobDir) -> bool {
     let page = dir.path.join("page");
-    [status(dir), diagnose::diagnose(dir, false, None), page::report(dir, &page)].iter().all(Result::is_ok)
+    [status::status(dir), diagnose::diagnose(dir, false, None), page::report(dir, &page)].iter().all(Result::is_ok)
 }
 
 #[test]
@@ -66,7 +67,7 @@ fn any_summary_is_reported_or_refused() {
             store(&dir, bytes, reader.body());
             dir.ledger().unwrap().readable().any(|checkpoint| {
                 let has_steps = checkpoint.summary.unveiled_steps(&dir.access).is_ok();
-                has_steps & list(&dir).is_ok() & inspect::inspect(&dir, None).is_ok() & is_reported(&dir)
+                has_steps & list::list(&dir).is_ok() & inspect::inspect(&dir, None).is_ok() & is_reported(&dir)
             })
         });
     }

@@ -42,7 +42,7 @@ pub fn report(dir: &JobDir, file: &Path) -> Result<Report> {
     let story = Story {
         command: record.command_line(),
         directory: dir.name.display().to_string(),
-        state: super::state(&record, Owner::of(dir).is_some_and(|owner| owner.lives())).0.into(),
+        state: super::status::state(&record, Owner::of(dir).is_some_and(|owner| owner.lives())).0.into(),
         diagnosis,
         attempts: chronicle.attempts.iter().map(attempt).collect(),
         checkpoints: chronicle.milestones.iter().map(checkpoint).collect(),
