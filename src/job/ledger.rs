@@ -4,7 +4,7 @@
 //! shows the checkpoint to hosts that do not hold it. One that is given up has its note renamed before anything else, so
 //! that no late flush brings it back.
 
-use super::{JobDir, Summary, TOP, entries};
+use super::{JobDir, Record, Summary, TOP, entries};
 use anyhow::{Context, Result};
 use ckpt_storage::{CheckpointId, Label, private};
 use serde_json::Value;
@@ -70,6 +70,11 @@ impl Ledger {
     /// Oldest first.
     pub fn readable(&self) -> impl DoubleEndedIterator<Item = &Checkpoint> {
         self.entries.values().flatten()
+    }
+
+    /// Less those that a restart from an older one has left behind.
+    pub fn current(&self, record: Option<&Record>) -> impl DoubleEndedIterator<Item = &Checkpoint> {
+        self.readable().filter(move |entry| record.is_none_or(|record| !record.is_left_behind(entry.summary.segment)))
     }
 
     pub fn get(&self, id: CheckpointId) -> Result<&Checkpoint> {

@@ -92,15 +92,13 @@ impl JobDir {
     /// At each level, the checkpoint that a restart would use, as far as this node can tell.
     pub fn restartable(&self, ledger: &Ledger) -> Result<Vec<CheckpointId>> {
         let record = self.record()?;
-        let is_current =
-            |entry: &&Checkpoint| record.as_ref().is_none_or(|record| !record.is_left_behind(entry.summary.segment));
         let reads = |entry: &Checkpoint, stores: &dyn Fn(&str) -> Vec<Store>| {
             entry.stores().all(|(name, label)| {
                 let sources = stores(name).into_iter().map(|store| Arc::new(store) as _).collect();
                 ckpt_storage::read_through(&sources, &label).is_ok()
             })
         };
-        let newest_first = || ledger.readable().rev().filter(is_current);
+        let newest_first = || ledger.current(record.as_ref()).rev();
         let shared = newest_first().find(|entry| entry.is_shared && reads(entry, &|name| vec![self.shared(name)]));
         let is_here = |entry: &Checkpoint| {
             entry.stores().all(|(name, label)| self.held(name).iter().any(|store| store.holds(&label)))

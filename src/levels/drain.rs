@@ -72,11 +72,7 @@ impl Drain {
         let is_awaited = has(&|wish| matches!(wish, Wish::Finish { .. }));
         let is_healed = |id| has(&|wish| matches!(wish, Wish::Heal(healed) if *healed == id));
         let mut state = lock(&self.books.state);
-        let newest = state
-            .ledger
-            .readable()
-            .rfind(|entry| !state.record.is_left_behind(entry.summary.segment))
-            .map(Checkpoint::id);
+        let newest = state.ledger.current(Some(&state.record)).next_back().map(Checkpoint::id);
         let is_due = |entry: &&Checkpoint| {
             is_healed(entry.id())
                 || !entry.is_shared && (Some(entry.id()) == newest || is_thorough && state.record.stays(&entry.summary))

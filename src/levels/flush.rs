@@ -33,9 +33,7 @@ pub fn whereabouts(checkpoint: &Checkpoint) -> String {
 /// Gives the newest checkpoint. If that cannot be completed, older ones are tried all the same.
 pub fn flush(dir: &JobDir, owner_lives: bool) -> Result<Option<Checkpoint>> {
     let (ledger, record) = (dir.ledger()?, dir.record()?);
-    let is_current =
-        |entry: &&Checkpoint| record.as_ref().is_none_or(|record| !record.is_left_behind(entry.summary.segment));
-    let mut outcomes = ledger.readable().rev().filter(is_current).map(|checkpoint| {
+    let mut outcomes = ledger.current(record.as_ref()).rev().map(|checkpoint| {
         let gathered =
             if checkpoint.is_shared { Ok(()) } else { gather(dir, checkpoint, Standing::Guest { owner_lives }) };
         let id = checkpoint.id();

@@ -67,7 +67,7 @@ impl Books {
     pub(super) fn trim(&self) {
         let State { ledger, record, draining, proven, .. } = &mut *lock(&self.state);
         // Those that have been left behind are no reason to remove the one that the job has come from.
-        let current = ledger.readable().rfind(|entry| entry.is_shared && !record.is_left_behind(entry.summary.segment));
+        let current = ledger.current(Some(record)).rfind(|entry| entry.is_shared);
         ledger.trim(record.keep, &[&draining[..], proven.as_slice(), current.map(Checkpoint::id).as_slice()].concat());
     }
 

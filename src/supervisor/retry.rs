@@ -52,10 +52,8 @@ impl Supervisor {
 
     /// The newest first.
     fn usable_checkpoints(&self) -> Vec<Checkpoint> {
-        let is_usable = |entry: &&Checkpoint| {
-            !self.record.is_left_behind(entry.summary.segment) && !self.record.damaged.contains(&entry.summary.segment)
-        };
-        self.vault.books.ledger().readable().rev().filter(is_usable).cloned().collect()
+        let is_sound = |entry: &&Checkpoint| !self.record.damaged.contains(&entry.summary.segment);
+        self.vault.books.ledger().current(Some(&self.record)).rev().filter(is_sound).cloned().collect()
     }
 
     /// The one before that which this attempt has come from.
