@@ -68,8 +68,7 @@ impl Verifier<'_> {
         for (checkpoint, way) in
             ledger.readable().flat_map(|entry| entry.directions_here().into_iter().map(move |way| (entry, way)))
         {
-            let parity = way.circle.as_ref().map(|circle| Directions::from(circle.holders[circle.own].clone()));
-            parity
+            way.parity()
                 .into_iter()
                 .chain([way])
                 .for_each(|way| stores.entry(way.trail.name.clone()).or_default().push((checkpoint, way)));

@@ -74,7 +74,7 @@ impl Checkpoint {
         groups.collect()
     }
 
-    pub fn trail(&self, name: &str, find: Finder) -> Trail {
+    fn trail(&self, name: &str, find: Finder) -> Trail {
         Trail { name: name.into(), label: self.label_in(name), peers: find(name) }
     }
 
@@ -96,6 +96,11 @@ impl Checkpoint {
     /// The same, for a node that can ask no other.
     pub fn directions_here(&self) -> Vec<Directions> {
         self.directions(&|_| Vec::new())
+    }
+
+    /// For the top store alone, on such a node.
+    pub fn top_here(&self) -> Directions {
+        self.trail(TOP, &|_| Vec::new()).into()
     }
 
     /// The nodes that have written it to their own disks.
@@ -135,6 +140,11 @@ impl Directions {
     pub fn sources(&self, dir: &JobDir) -> Sources {
         self.trail
             .sources(dir, self.circle.as_ref().map(|circle| Parity { group: circle.group(dir), lost: circle.own }))
+    }
+
+    /// For the parity that this store's node keeps, if it keeps any.
+    pub fn parity(&self) -> Option<Self> {
+        self.circle.as_ref().map(|circle| circle.holders[circle.own].clone().into())
     }
 
     pub fn reader(&self, dir: &JobDir, part: u32) -> ckpt_storage::Result<ckpt_storage::Reader> {

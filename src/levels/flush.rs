@@ -67,13 +67,16 @@ fn gather(dir: &JobDir, checkpoint: &Checkpoint, standing: Standing) -> Result<(
     // A copy that is damaged here may be whole elsewhere, so the rest is moved all the same.
     let mut outcome = ways.iter().filter(|way| is_here(way)).map(transfer).fold(Ok(()), Result::and);
     // If a member is lost, the last node to come makes it again from the parity that the others have left.
-    let parity =
-        |way: &Directions| way.circle.as_ref().map(|circle| Directions::from(circle.holders[circle.own].clone()));
     let is_needed = |way: &&Directions| {
-        parity(way).is_some_and(|parity| is_here(&parity))
+        way.parity().is_some_and(|parity| is_here(&parity))
             && way.circle.as_ref().is_some_and(|circle| !circle.is_whole_in(dir))
     };
-    outcome = ways.iter().filter(is_needed).filter_map(parity).map(|way| transfer(&way)).fold(outcome, Result::and);
+    outcome = ways
+        .iter()
+        .filter(is_needed)
+        .filter_map(Directions::parity)
+        .map(|way| transfer(&way))
+        .fold(outcome, Result::and);
     outcome?;
     for way in ways.iter().filter(|way| !dir.shared(&way.trail.name).holds(&way.trail.label)) {
         let elsewhere = || ckpt_storage::Error::NoCheckpoint { path: dir.shared(&way.trail.name).path().into(), id };

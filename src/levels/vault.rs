@@ -2,7 +2,6 @@
 //! drained, and decides which stay.
 
 use super::depots::{Depots, Key};
-use super::directions::Directions;
 use super::drain::{Drain, Wish};
 use super::mover::Mover;
 use super::protocol::{Done, Down, Task};
@@ -230,7 +229,7 @@ impl Vault {
     /// Tells `DIR` of a checkpoint. A restart needs the top store before it can reach any other node, so with ranks on
     /// other nodes that is drained at once.
     fn announce(&self, checkpoint: &Checkpoint) {
-        let (books, top) = (self.books.clone(), Directions::from(checkpoint.trail(TOP, &|_| Vec::new())));
+        let (books, top) = (self.books.clone(), checkpoint.top_here());
         let is_spread = checkpoint.hosts().len() > 1;
         books.trim();
         _ = lock(&self.announcer).run(&self.books.dir.name, GLANCE, move |_| {

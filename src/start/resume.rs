@@ -244,7 +244,7 @@ impl Resume {
 
 /// No other node can be asked before the job's launcher runs again, but those of this allocation can be made to flush.
 fn open_top(dir: &crate::job::JobDir, checkpoint: &Checkpoint) -> Result<ckpt_storage::Reader> {
-    let top = crate::levels::directions::Directions::from(checkpoint.trail(crate::job::TOP, &|_| Vec::new()));
+    let top = checkpoint.top_here();
     let opened = top.reader(dir, 0).or_else(|error| {
         if error.is_damage() && !checkpoint.is_shared && flush::on_allocation(dir, checkpoint) {
             top.reader(dir, 0)
