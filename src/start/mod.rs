@@ -249,6 +249,11 @@ impl<'a> Attempt<'a> {
     }
 }
 
+/// Whether a launcher has started this process as a rank that leaves the decisions to rank 0.
+fn is_follower() -> bool {
+    outside::rank().is_some_and(|rank| rank > 0)
+}
+
 pub fn listed(files: &[PathBuf]) -> String {
     let names = files.iter().take(5).map(|file| file.display().to_string()).collect::<Vec<_>>().join(", ");
     if files.len() > 5 { format!("{names} and {} more", files.len() - 5) } else { names }
@@ -263,6 +268,13 @@ pub fn judge_changes(files: &[PathBuf], refuses: bool) -> Result<()> {
     refuse_changes(if refuses { files } else { &[] }, "--fresh starts over, and `ckpt restart` continues regardless")
 }
 
+/// For those that [`judge_changes`] has let pass.
+pub fn warn_of_changes(files: &[PathBuf]) {
+    if !files.is_empty() {
+        output::alert(format_args!("{} changed since the job used it; continuing regardless", listed(files)));
+    }
+}
+
 /// `ckpt-run`. Gives the exit status.
 pub fn run(run: Run, line: Option<Arc<Line>>) -> Result<u8> {
     let program = Path::new(&run.command[0]).file_name().unwrap_or_default().to_string_lossy();
@@ -273,7 +285,7 @@ pub fn run(run: Run, line: Option<Arc<Line>>) -> Result<u8> {
     let (identity, wish, trust) = (Identity::here(&run.command)?, run.earlier()?, run.options.access.trust()?);
     let first = run.dir.clone().unwrap_or_else(|| JobDir::default_for(&identity));
     let place = Place::new(line, &first);
-    if outside::rank().is_some_and(|rank| rank > 0) {
+    if is_follower() {
         let access = (trust, run.options.access.key_file.as_deref());
         return outside::follow(Some(&first), access, &run.command, wish == Earlier::Resume, place.signpost);
     }
@@ -290,10 +302,10 @@ pub fn run(run: Run, line: Option<Arc<Line>>) -> Result<u8> {
 
 /// `ckpt restart`. Gives the exit status.
 pub fn restart(restart: Restart, line: Option<Arc<Line>>) -> Result<u8> {
-    let (trust, is_follower) = (restart.options.access.trust()?, outside::rank().is_some_and(|rank| rank > 0));
+    let trust = restart.options.access.trust()?;
     let dir = JobDir::open(restart.dir.as_deref(), trust)?;
     let place = Place::new(line, &dir.path);
-    if is_follower {
+    if is_follower() {
         let access = (trust, restart.options.access.key_file.as_deref());
         return outside::follow(Some(&dir.path), access, &[], false, place.signpost);
     }

@@ -31,11 +31,7 @@ impl Place {
         let continues_in = std::env::var_os(CONTINUES_IN).map(PathBuf::from);
         let is_experiment = std::env::var_os(EXPERIMENT).is_some();
         [CONTINUES_IN, EXPERIMENT].into_iter().for_each(|name| environment::set(name, None));
-        let outlets = if outside::rank().is_some_and(|rank| rank > 0) {
-            Outlets::default()
-        } else {
-            Outlets::find(line.as_deref())
-        };
+        let outlets = if super::is_follower() { Outlets::default() } else { Outlets::find(line.as_deref()) };
         let mark = line.as_ref().map(|line| {
             let output = outlets.files[0]
                 .as_ref()

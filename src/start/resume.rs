@@ -1,6 +1,6 @@
 //! Picks the checkpoint that a job continues from, falling back past damaged ones.
 
-use super::{Attempt, judge_changes, listed};
+use super::{Attempt, judge_changes, warn_of_changes};
 use crate::arguments::Options;
 use crate::job::{Checkpoint, Launcher, Ledger, Record};
 use crate::levels::flush;
@@ -58,9 +58,7 @@ impl Observer for Watcher<'_> {
     fn resuming(&mut self, notes: &mut Vec<String>) -> Result<()> {
         self.progress = None;
         notes.drain(..).for_each(alert);
-        if !self.changed.is_empty() {
-            alert(format_args!("{} changed since the job used it; continuing regardless", listed(&self.changed)));
-        }
+        warn_of_changes(&self.changed);
         if !self.has_ranks {
             self.restart.announce();
         }

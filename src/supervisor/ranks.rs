@@ -6,7 +6,7 @@ use crate::output::{alert, event};
 use crate::ranks::conductor::Conductor;
 use crate::ranks::protocol::{Facts, Order, Resumption};
 use crate::ranks::steps::{Board, Step};
-use crate::start::{judge_changes, listed};
+use crate::start::{judge_changes, warn_of_changes};
 use anyhow::{Result, ensure};
 use ckpt_core::arch::cpu::Level;
 use ckpt_storage::CheckpointId;
@@ -51,9 +51,7 @@ impl Restarting {
         judge_changes(&changed, self.refuses_changes)?;
         conductor.ask(Order::RollBack)?;
         conductor.ask(Order::Rebuild)?.notes.into_iter().for_each(alert);
-        if !changed.is_empty() {
-            alert(format_args!("{} changed since the job used it; continuing regardless", listed(&changed)));
-        }
+        warn_of_changes(&changed);
         self.announce();
         conductor.order(Order::Go);
         Ok(())

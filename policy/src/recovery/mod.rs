@@ -155,6 +155,11 @@ impl Failure {
         self.findings.iter().any(|finding| finding.trouble == trouble)
     }
 
+    /// Whether this one failure shows its node to be bad.
+    fn convicts_node(&self) -> bool {
+        self.symptom == Symptom::Silence || self.has(Trouble::Broken)
+    }
+
     /// The cause, if this one failure shows it.
     fn plain_cause(&self) -> Option<Cause> {
         match self.symptom {

@@ -35,12 +35,11 @@ impl Chronicle {
     pub fn remedy(&self, means: &impl Means) -> Remedy {
         let (streak, cause) = (self.streak(), self.verdict().cause);
         let Some((place, last)) = streak.first() else { return Remedy::None };
-        let is_plainly_bad = last.symptom == Symptom::Silence || last.has(Trouble::Broken);
         let blames_node = match cause {
             // A neighbour may have taken the memory, or the node's own disk.
             Cause::Resources => streak.len() == 2 && !last.has(Trouble::OverLimit),
             Cause::Program => false,
-            _ => is_plainly_bad || self.count_on(&last.node) > 1,
+            _ => last.convicts_node() || self.count_on(&last.node) > 1,
         };
         // A checkpoint holds the signals that are on their way, except the one that cannot wait.
         let may_be_pending = matches!(&last.symptom, Symptom::Killed(signal) if signal != "SIGKILL");

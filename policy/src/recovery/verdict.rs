@@ -133,9 +133,7 @@ impl Chronicle {
             None => (Cause::Program, Some("it has come back, and the job has no other node to try"), DEBUG),
         };
         let is_suspect = |node: &&str| {
-            let is_plainly_bad = |(_, failure): (_, &Failure)| {
-                failure.node == *node && (failure.symptom == Symptom::Silence || failure.has(Trouble::Broken))
-            };
+            let is_plainly_bad = |(_, failure): (_, &Failure)| failure.node == *node && failure.convicts_node();
             self.failures().any(is_plainly_bad) || cause == Cause::System && self.count_on(node) > 1
         };
         let suspects: BTreeSet<&str> =
