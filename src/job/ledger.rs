@@ -4,7 +4,7 @@
 //! shows the checkpoint to hosts that do not hold it. One that is given up has its note renamed before anything else, so
 //! that no late flush brings it back.
 
-use super::{JobDir, Summary, TOP};
+use super::{JobDir, Record, Summary, TOP, entries};
 use anyhow::{Context, Result};
 use ckpt_storage::{CheckpointId, Label, private};
 use serde_json::Value;
@@ -72,6 +72,11 @@ impl Ledger {
         self.entries.values().flatten()
     }
 
+    /// Less those that a restart from an older one has left behind.
+    pub fn current(&self, record: Option<&Record>) -> impl DoubleEndedIterator<Item = &Checkpoint> {
+        self.readable().filter(move |entry| record.is_none_or(|record| !record.is_left_behind(entry.summary.segment)))
+    }
+
     pub fn get(&self, id: CheckpointId) -> Result<&Checkpoint> {
         Ok(self
             .entries
@@ -115,7 +120,7 @@ impl JobDir {
 
     /// Says of each whether it is dropped.
     fn notes(&self) -> BTreeMap<CheckpointId, bool> {
-        let paths = fs::read_dir(self.path.join(PENDING)).into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = entries(&self.path.join(PENDING));
         paths.filter_map(|path| Some((path.file_stem()?.to_str()?.parse().ok()?, path.extension().is_some()))).collect()
     }
 

@@ -8,6 +8,7 @@ mod slurm;
 use anyhow::{Context, Result, ensure};
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -197,19 +198,20 @@ fn variable(name: &str) -> Option<String> {
 
 /// The names at the start of the lines of a file that a variable names, each once.
 fn hosts_in(name: &str) -> String {
-    let text = variable(name).and_then(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
-    let mut hosts: Vec<&str> = text.lines().filter_map(|line| line.split_whitespace().next()).collect();
-    hosts.dedup();
-    hosts.join(",")
+    hosts(&variable(name).and_then(|file| std::fs::read_to_string(file).ok()).unwrap_or_default())
 }
 
-/// `[[hours:]minutes:]seconds`.
+fn hosts(listing: &str) -> String {
+    let mut seen = HashSet::new();
+    let names = listing.lines().filter_map(|line| line.split_whitespace().next());
+    names.filter(|name| seen.insert(*name)).collect::<Vec<_>>().join(",")
+}
+
+/// `[[[days:]hours:]minutes:]seconds`.
 fn clock(text: &str) -> Option<Duration> {
-    let seconds = text
-        .trim()
-        .split(':')
-        .try_fold(0u64, |sum, field| Some(sum.checked_mul(60)? + u64::from(field.parse::<u32>().ok()?)));
-    seconds.filter(|seconds| *seconds < u64::from(u32::MAX)).map(Duration::from_secs)
+    let mut units = [1, 60, 3600, 24 * 3600].into_iter();
+    let fields = text.trim().rsplit(':').map(|field| Some(units.next()? * u64::from(field.parse::<u32>().ok()?)));
+    fields.sum::<Option<u64>>().filter(|seconds| *seconds < u64::from(u32::MAX)).map(Duration::from_secs)
 }
 
 /// Gives what a command prints. It starts no thread, so a restart may fork afterwards.
@@ -231,4 +233,22 @@ fn ask(command: &mut Command, patience: Duration) -> Result<String> {
         String::from_utf8_lossy(if said.is_empty() { &text } else { &said }).trim()
     );
     Ok(String::from_utf8_lossy(&text).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fourth_field_of_a_clock_counts_days() {
+        for text in ["172830", "2880:30", "48:00:30", "2:00:00:30"] {
+            assert_eq!(clock(text), Some(Duration::from_secs(172_830)), "{text}");
+        }
+        assert_eq!(["infinity", "", "1:0:0:0:0"].map(clock), [None; 3]);
+    }
+
+    #[test]
+    fn a_host_with_several_chunks_is_named_once() {
+        assert_eq!(hosts("n2\nn2\nn1 4 main@n1\nn2\n"), "n2,n1");
+    }
 }
