@@ -239,7 +239,7 @@ impl Rank {
         let depot = member.depot.as_ref().context("it has no depot")?;
         let turn = Turn { rank: self, sharers: plan.sharers, annex: Mutex::default() };
         let commit = |writer: Writer, Taken { mut image, pause }| {
-            watch.check_unharmed(began).and_then(|()| watch.forget_termination(&mut image, plan))?;
+            watch.approve(&mut image, plan, began)?;
             image.annex = Some(minicbor::to_vec(&*lock(&turn.annex))?.into());
             let totals = Totals::of(&image, pause);
             depot.hand_in(plan, Ok(writer.finish(member.rank, &image.encode()?)?))?;

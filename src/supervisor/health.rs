@@ -229,7 +229,7 @@ impl Watch {
     }
 
     /// For a checkpoint that began then, and is about to be committed.
-    pub fn check_unharmed(&self, began: Instant) -> anyhow::Result<()> {
+    pub(super) fn check_unharmed(&self, began: Instant) -> anyhow::Result<()> {
         let is_doomed = lock(&self.health.doomed).is_some_and(|until| began < until);
         anyhow::ensure!(!is_doomed, ckpt_core::types::Busy("one of its processes is crashing".into()));
         Ok(())

@@ -110,7 +110,7 @@ impl Watch {
     }
 
     /// The restarted job is not to get the signal that has ended this run of it.
-    pub fn forget_termination(&self, image: &mut Image, plan: Plan) -> Result<()> {
+    fn forget_termination(&self, image: &mut Image, plan: Plan) -> Result<()> {
         let signals =
             [libc::SIGTERM, self.job.preload.settings.warning as i32].into_iter().filter(|signal| *signal != 0);
         signals

@@ -39,6 +39,25 @@ fn a_static_program_with_musl_is_followed() {
     assert_eq!(sandbox.read("log"), "once\n");
 }
 
+/// Another's lease holds it up.
+#[test]
+fn an_open_that_waits_through_a_checkpoint_is_undone() {
+    let sandbox = Sandbox::new();
+    sandbox.write("log", "");
+    let lease = "fcntl.fcntl(os.open('log', 0), fcntl.F_SETLEASE, fcntl.F_RDLCK); print('held', flush=True)";
+    let on_break = "signal.signal(signal.SIGIO, lambda *_: os.write(1, b'asked'))";
+    let mut holder =
+        sandbox.start(&format!("python3 -c \"import fcntl, os, signal, time; {on_break}; {lease}; time.sleep(600)\""));
+    holder.until("it has the lease", |holder| holder.stdout().contains("held"));
+    let mut job = sandbox.start("ckpt-run --dir ck -- sh -c 'echo once >> log; exit 3'");
+    holder.until("the job waits", |holder| holder.stdout().contains("asked"));
+    sandbox.succeed("ckpt checkpoint ck");
+    holder.crash();
+    job.wait().exits(3);
+    sandbox.run("ckpt restart ck").exits(3);
+    assert_eq!(sandbox.read("log"), "once\n");
+}
+
 /// `./job` is `tests/jobs/latecomers.c`, and `tool` and `tool.so` are made from `source`.
 fn with_latecomers(source: &str) -> Sandbox {
     let sandbox = Sandbox::with_program("tests/jobs/latecomers.c");

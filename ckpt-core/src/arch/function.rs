@@ -86,10 +86,23 @@ impl Function {
             let run = Vec::from_iter(run);
             let end = run.last().map_or(span.start + first as u64, |(last, _)| last.next_ip());
             if end >= address {
-                return Self::new(span, code, run);
+                return Self::new(span, code, run).without_neighbours(address);
             }
             first = (end - span.start) as usize + 1;
         }
+    }
+
+    /// One function ends where nothing falls through or jumps across.
+    fn without_neighbours(self, address: u64) -> Self {
+        let inside = self.jumps.iter().filter(|(to, _)| self.span.contains(**to));
+        let jumps = inside.flat_map(|(to, sources)| sources.iter().map(|from| (self.instructions[*from].0, *to)));
+        let jumps = Vec::from_iter(jumps.filter(|(from, _)| from.flow_control() != FlowControl::Call));
+        let is_crossed = |place: u64| jumps.iter().any(|(from, to)| (from.ip() < place) != (*to < place));
+        let ends = self.instructions.iter().filter(|(own, _)| ENDS.contains(&own.flow_control()));
+        let borders = Vec::from_iter(ends.map(|(own, _)| own.next_ip()).filter(|place| !is_crossed(*place)));
+        let part = |place: u64| borders.partition_point(|border| *border <= place);
+        let own = self.instructions.iter().filter(|(own, _)| part(own.ip()) == part(address)).copied().collect();
+        Self::new(self.span, self.code, own)
     }
 
     /// Whether moves lead up to the call as in a function that takes the number as an argument. Data hardly ever looks so.

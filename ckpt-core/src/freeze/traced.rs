@@ -13,6 +13,8 @@ use crate::remote::Remote;
 use crate::sys::Listener;
 use crate::types::{PAGE, Span};
 use anyhow::{Context, Result, bail, ensure};
+use ckpt_abi::arch::SYSCALL;
+use ckpt_abi::notice::FILE_CALLS;
 use libc::user_regs_struct;
 use nix::errno::Errno;
 use nix::sys::ptrace;
@@ -170,7 +172,7 @@ impl Tracees {
             for task in &moving {
                 let Some(mut tracee) = self.stopped.remove(task) else { continue };
                 if let Some(agent) = &agent {
-                    tracee.hide_stop(agent, &memory);
+                    tracee.hide_stop(*task, agent, &memory);
                 }
                 // A process that is stopped may leave the agent, which ends with a call, but must run none of the program.
                 let proceed = if self.by_signal && agent.is_some() { tracer::proceed_to_call } else { tracer::proceed };
@@ -327,7 +329,7 @@ impl Tracees {
         }
         remote.release();
         remote.wait_until_left();
-        self.stopped.values_mut().for_each(|tracee| tracee.hide_stop(&remote.agent, &remote.memory));
+        self.stopped.iter_mut().for_each(|(task, tracee)| tracee.hide_stop(*task, &remote.agent, &remote.memory));
     }
 }
 
@@ -366,9 +368,17 @@ impl Tracee {
         })
     }
 
-    fn hide_stop(&mut self, agent: &Agent, memory: &Memory) {
-        let exact = kernel_restarts(&Registers::from_ptrace(self.user), self.user.orig_rax as i64);
-        if let Some(position) = self.position.take().filter(|_| !exact) {
+    fn hide_stop(&mut self, task: Pid, agent: &Agent, memory: &Memory) {
+        let (registers, number) = (Registers::from_ptrace(self.user), self.user.orig_rax as i64);
+        // The kernel would make the call again without its hook, and a new segment of the journal would lack it. A signal
+        // that has come meanwhile must still interrupt it.
+        let needs_hook = || {
+            let is_hooked = agent.site(registers[RIP]).or(agent.site(registers[RIP] - SYSCALL.len() as u64)).is_some();
+            let is_quiet =
+                |status: Fields| ["SigPnd", "ShdPnd"].iter().all(|set| status.radix(set, 16).is_ok_and(|set| set == 0));
+            FILE_CALLS.contains(&number) && is_hooked && Fields::read(task, "status").is_ok_and(is_quiet)
+        };
+        if let Some(position) = self.position.take().filter(|_| !kernel_restarts(&registers, number) || needs_hook()) {
             let mut registers = position.resume(agent, memory, None);
             let call = position.call.and_then(|_| as_if_blocked(&mut registers, memory));
             self.user = registers.into_ptrace(self.user, call);
