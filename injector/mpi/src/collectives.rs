@@ -5,7 +5,7 @@ use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
 use crate::objects::Recipe;
 use crate::requests::{Request, Work};
-use crate::table::{Form, Function, Param};
+use crate::table::{Form, Function};
 use crate::words::Args;
 use crate::{attributes, guest};
 
@@ -49,10 +49,15 @@ impl Gate {
     /// A blocking call that leaves the program's memory fit to make it again, unless it is `is_final`.
     #[inline(always)]
     pub fn call_together(&mut self, function: &'static Function, args: &Args, is_final: bool) -> Outcome {
-        check(self.together(function.subject(args).1, !is_final, |mpi| {
-            let prepared = mpi.prepare(function, args);
-            mpi.outside(function.real(), prepared.taken_by(function), is_final.then_some(&function.name))
-        }))
+        check(self.together(
+            function.subject(args).1,
+            !is_final,
+            #[inline(always)]
+            |mpi| {
+                let prepared = mpi.prepare(function, args);
+                mpi.outside(function.real(), prepared.taken_by(function), is_final.then_some(&function.name))
+            },
+        ))
     }
 
     /// A call that starts a request.
@@ -68,11 +73,9 @@ impl Gate {
 pub fn collective(function: &'static Function, args: &Args) -> Outcome {
     match function.form {
         Form::Blocking => {
-            let mut buffers = function.params.iter().zip(args).filter(|(param, _)| **param == Param::Buffer);
-            let overwrites_input = match (buffers.next(), buffers.next()) {
-                (Some((_, one)), Some((_, other))) => one == other || [*one, *other].contains(&dialect().in_place),
-                _ => false,
-            };
+            let buffers = function.buffers.map(|places| places.map(|place| args[place]));
+            let overwrites_input =
+                buffers.is_some_and(|[one, other]| one == other || [one, other].contains(&dialect().in_place));
             enter().call_together(function, args, overwrites_input)
         }
         Form::Immediate => enter().start_together(function, args),

@@ -49,6 +49,16 @@ impl Handles {
         self.index(place).and_then(|index| mpi.requests.get(index)).map_or(Phase::Idle, |request| request.phase)
     }
 
+    /// Says whether [that](Gate::wait_plainly) has done all.
+    #[inline(always)]
+    fn wait_plainly(self, mpi: &mut Gate, statuses: Word, error: Option<i32>) -> bool {
+        let reap = |place, status: &Status| {
+            status.write(dialect().status_at(statuses, place), error);
+            dialect().write(Kind::Request, self.array, place, dialect().null(Kind::Request));
+        };
+        !self.array.is_null() && mpi.wait_plainly(self.count, |place| self.index(place).unwrap_or(usize::MAX), reap)
+    }
+
     /// Hands the program a request that is complete or idle.
     #[inline(always)]
     fn reap(self, mpi: &mut Gate, place: usize) -> (Status, Option<Fault>) {
@@ -109,6 +119,9 @@ fn waits(function: &Function) -> bool {
 
 pub fn complete(function: &'static Function, args: &Args) -> Outcome {
     let mpi = &mut enter();
+    if waits(function) && (Handles { array: args[0], count: 1 }).wait_plainly(mpi, args[1], None) {
+        return SUCCESS;
+    }
     let handles = Handles::of(function, args).check(mpi)?;
     if waits(function) {
         mpi.wait_all(handles.index(0).into_iter());
@@ -135,6 +148,9 @@ pub fn get_status(function: &'static Function, args: &Args) -> Outcome {
 
 pub fn complete_all(function: &'static Function, args: &Args) -> Outcome {
     let mpi = &mut enter();
+    if waits(function) && Handles::of(function, args).wait_plainly(mpi, args[2], Some(0)) {
+        return SUCCESS;
+    }
     let handles = Handles::of(function, args).check(mpi)?;
     if waits(function) {
         mpi.wait_all(handles.indices());

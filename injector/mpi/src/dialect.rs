@@ -308,10 +308,12 @@ impl Status {
     #[inline(always)]
     pub fn write(self, place: Option<Word>, error: Option<i32>) {
         let Some(place) = place else { return };
-        let error = error.unwrap_or_else(|| place.plus(4 * Self::place(Field::Error)).read());
-        match (self.with(Field::Error, error).0, dialect().is_open_mpi) {
+        let error_place = place.plus(4 * Self::place(Field::Error));
+        let error = error.unwrap_or_else(|| error_place.read());
+        match (self.0, dialect().is_open_mpi) {
             (fields, true) => place.write(fields),
             ([fields @ .., _], false) => place.write(fields),
         }
+        error_place.write(error);
     }
 }

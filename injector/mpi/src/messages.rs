@@ -10,6 +10,7 @@ use crate::requests::{Mode, Other, Phase, Request, Tests, Transfer, Work};
 use crate::state::Mpi;
 use crate::table::{Form, Function, Param};
 use crate::words::{Args, Word, words};
+use std::mem::ManuallyDrop;
 
 /// `first` is the place of a buffer, its count and its type, and `peer` that of a rank and its tag.
 #[inline(always)]
@@ -34,17 +35,18 @@ impl Mpi {
     pub fn post_real(&self, functions: [Word; 2], transfer: &Transfer, request: &mut Request, tests: Tests) -> i32 {
         let Transfer { buffer, count, datatype, peer, tag, comm } = *transfer;
         let (datatype, comm, test) = (self.real(Kind::Type, datatype), self.real(Kind::Comm, comm), self.real.Test);
-        request.phase = Phase::Running;
-        guest::inside(
+        // If the guest had an address within the request, all of that would have to be kept in memory.
+        let (mut real, mut status) = (Handle(0), Status::default());
+        let (code, error) = guest::inside(
             #[inline(always)]
-            || {
-                let code = sized(count, functions)
-                    .call(&words![buffer, count, datatype, peer, tag, comm, &mut request.real])
-                    .int();
-                _ = code == 0 && request.test(test, tests);
-                code
+            || match sized(count, functions).call(&words![buffer, count, datatype, peer, tag, comm, &mut real]).int() {
+                0 => (0, tests.run(test, &mut real, &mut status)),
+                code => (code, None),
             },
-        )
+        );
+        (request.real, request.phase) = (real, Phase::Running);
+        _ = error.map(|error| (request.phase, request.status, request.error) = (Phase::Arrived, status, error));
+        code
     }
 
     /// Starts a send or a receive.
@@ -129,15 +131,17 @@ fn report((status, error): (Status, i32), place: Word) -> Outcome {
 
 #[inline(always)]
 fn begin(function: &Function, args: &Args, work: Work, status: Word) -> Outcome {
-    let (mpi, mut request) = (&mut enter(), Request::new(work));
+    // It owns nothing, and dropping it would keep it out of registers.
+    let (mpi, mut request) = (&mut enter(), ManuallyDrop::new(Request::new(work)));
     match function.form {
         Form::Blocking => {
-            return mpi.post(&mut request, Tests::Many).and_then(|_| report(mpi.conclude(request), status));
+            mpi.post(&mut request, Tests::Many)?;
+            return report(mpi.conclude(ManuallyDrop::into_inner(request)), status);
         }
         Form::Immediate => _ = mpi.post(&mut request, Tests::None)?,
         Form::Persistent => request.is_persistent = true,
     }
-    give(function, args, mpi.add_request(request))
+    give(function, args, mpi.add_request(ManuallyDrop::into_inner(request)))
 }
 
 pub fn send(function: &'static Function, args: &Args) -> Outcome {

@@ -71,6 +71,26 @@ pub enum Tests {
     Many,
 }
 
+impl Tests {
+    /// Gives the error code of a request that is complete.
+    #[inline(always)]
+    pub fn run(self, test: Word, real: &mut Handle, status: &mut Status) -> Option<i32> {
+        let mut is_complete = 0;
+        if self == Self::None {
+            return None;
+        }
+        loop {
+            let error = test.call(&words![&mut *real, &mut is_complete, &mut *status]).int();
+            if is_complete != 0 || error != 0 {
+                return Some(error);
+            }
+            if self == Self::One || gate::is_wanted() {
+                return None;
+            }
+        }
+    }
+}
+
 pub struct Request {
     pub work: Work,
     pub phase: Phase,
@@ -118,22 +138,24 @@ impl Request {
     /// Asks the guest whether it is complete, from [inside](guest::inside). If so, its phase is [`Phase::Arrived`].
     #[inline(always)]
     pub fn test(&mut self, test: Word, tests: Tests) -> bool {
-        let mut is_complete = 0;
-        if tests == Tests::None {
-            return false;
-        }
-        loop {
-            self.error = test.call(&words![&mut self.real, &mut is_complete, &mut self.status]).int();
-            if is_complete != 0 || self.error != 0 {
-                self.phase = Phase::Arrived;
-                return true;
-            }
-            if tests == Tests::One || gate::is_wanted() {
-                return false;
-            }
-        }
+        let error = tests.run(test, &mut self.real, &mut self.status);
+        _ = error.map(|error| (self.phase, self.error) = (Phase::Arrived, error));
+        error.is_some()
     }
 
+    /// Whether it is a running send or receive whose completion only needs to be counted.
+    #[inline(always)]
+    fn is_plain(&self) -> bool {
+        let is_transfer = matches!(self.work, Work::Send(_, Mode::Standard) | Work::Receive(_));
+        is_transfer
+            && self.holds
+            && self.phase == Phase::Running
+            && !self.is_persistent
+            && !self.is_cancelled
+            && self.copy.is_none()
+    }
+
+    #[inline(always)]
     pub fn finish(&mut self, status: Status, error: i32) {
         (self.phase, self.status, self.error) = (Phase::Done, status, error);
     }
@@ -147,7 +169,8 @@ impl Mpi {
             && (request.phase != Phase::Done || request.is_persistent)
         {
             request.holds = true;
-            [transfer.comm, transfer.datatype].into_iter().for_each(|handle| self.hold(handle));
+            self.hold(transfer.comm);
+            self.hold(transfer.datatype);
         }
         self.requests.insert(request)
     }
@@ -281,6 +304,48 @@ impl Mpi {
 }
 
 impl Gate {
+    /// The usual wait, for plain transfers that all succeed while no other thread wants the gate. It gives each one's
+    /// status to `reap`, or else says that [`wait_all`](Self::wait_all) is needed, before the gate is let go.
+    #[inline(always)]
+    pub fn wait_plainly(
+        &mut self,
+        count: usize,
+        index: impl Fn(usize) -> usize,
+        mut reap: impl FnMut(usize, &Status),
+    ) -> bool {
+        let (test, requests) = (self.real.Test, &mut self.requests);
+        if !(0..count).all(|place| requests.get(index(place)).is_some_and(Request::is_plain)) {
+            return false;
+        }
+        let have_arrived = guest::inside(
+            #[inline(always)]
+            || {
+                (0..count).all(|place| {
+                    let request = &mut requests[index(place)];
+                    request.phase == Phase::Running && request.test(test, Tests::Many) && request.error == 0
+                })
+            },
+        );
+        for place in (0..count).filter(|_| have_arrived) {
+            let (index, request) = (index(place), &self.requests[index(place)]);
+            let (Work::Send(Transfer { comm, datatype, .. }, _) | Work::Receive(Transfer { comm, datatype, .. })) =
+                request.work
+            else {
+                continue;
+            };
+            reap(place, &request.status);
+            match request.work {
+                Work::Receive(_) => self.count_receipt(comm),
+                _ => gate::count(gate::DONE, 1),
+            }
+            // It owns nothing, and dropping it would copy it first.
+            std::mem::forget(self.requests.remove(index));
+            self.release(comm);
+            self.release(datatype);
+        }
+        have_arrived
+    }
+
     #[inline(always)]
     pub fn wait_all(&mut self, indices: impl Iterator<Item = usize> + Clone) {
         loop {
@@ -309,6 +374,7 @@ impl Gate {
     #[inline(always)]
     pub fn conclude(&mut self, request: Request) -> (Status, i32) {
         if request.phase == Phase::Done {
+            let request = std::mem::ManuallyDrop::new(request);
             return (request.status, request.error);
         }
         let index = self.add_request(request);

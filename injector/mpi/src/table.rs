@@ -70,6 +70,8 @@ pub struct Function {
     pub translated: Vec<(usize, Param)>,
     /// The first communicator, window or file: collective calls are counted on it, and errors raised.
     pub subject: Option<(usize, Param)>,
+    /// The places of its first two buffers.
+    pub buffers: Option<[usize; 2]>,
     pub form: Form,
     pub is_large: bool,
     /// Whether it is called through Open MPI's Fortran binding.
@@ -190,7 +192,9 @@ impl Function {
         let is_subject = |param: &Param| matches!(param, Param::In(kind) | Param::Ref(kind) if matches!(kind, Kind::Comm | Kind::Win | Kind::File | Kind::Session));
         let is_translated =
             |param: &Param| matches!(param, Param::In(_) | Param::Ref(_) | Param::Handles(..) | Param::Weights);
+        let mut buffers = numbered().filter(|(_, param)| *param == Param::Buffer).map(|(place, _)| place);
         Self {
+            buffers: buffers.next().zip(buffers.next()).map(Into::into),
             handler: handler(class),
             translated: numbered().filter(|(_, param)| is_translated(param)).collect(),
             subject: numbered().find(|(_, param)| is_subject(param)),
