@@ -47,6 +47,19 @@ pub(super) fn fills_huge_pages(mapping: &Mapping, content: &Content) -> bool {
         && touched.len() as u64 * HUGE_PAGE <= mapping.resident + mapping.resident / 8 + 2 * HUGE_PAGE
 }
 
+/// The flags with which a mapping is made writable. The kernel refuses one request for more than the node's memory and
+/// swap, but merges smaller ones into a mapping of any size.
+fn writable_flags(mapping: &Mapping) -> i32 {
+    static MOST: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| {
+        nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |node| node.ram_total() + node.swap_total())
+    });
+    mapping.map_flags() | if !mapping.shared && mapping.span.length() > *MOST { MAP_NORESERVE } else { 0 }
+}
+
+fn flags_for(mapping: &Mapping, protection: i32) -> i32 {
+    if protection & PROT_WRITE != 0 { writable_flags(mapping) } else { mapping.map_flags() }
+}
+
 impl Landing {
     /// `own` are the supervisor's mappings.
     pub fn plan(space: &AddressSpace, loader: Loader, own: &[Span], vdso: &Vdso) -> Result<Self> {
@@ -100,7 +113,7 @@ impl Landing {
             // A large reservation that could not be written was never counted against the memory limit.
             let unreserved =
                 if mapping.protection & PROT_WRITE == 0 && mapping.span.length() > 1 << 30 { MAP_NORESERVE } else { 0 };
-            map_new(place, mapping.map_flags() | unreserved)?;
+            map_new(place, writable_flags(mapping) | unreserved)?;
             live.numa.prepare(mapping.span, *start);
             if *huge {
                 advise_huge(place);
@@ -184,7 +197,7 @@ impl AddressSpace {
                         start,
                         length,
                         mapping.protection,
-                        mapping.map_flags() | MAP_ANONYMOUS | MAP_FIXED,
+                        flags_for(mapping, mapping.protection) | MAP_ANONYMOUS | MAP_FIXED,
                         -1,
                         0
                     ));
@@ -282,7 +295,7 @@ fn map_files(batch: &[((FileId, bool), Vec<&Mapping>)], remote: &Remote, restore
                 mapping.span.start,
                 mapping.span.length(),
                 protection,
-                mapping.map_flags() | MAP_FIXED,
+                flags_for(mapping, protection) | MAP_FIXED,
                 fd,
                 offset
             ));
