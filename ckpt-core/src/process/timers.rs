@@ -140,20 +140,30 @@ impl Timers {
         Ok(())
     }
 
-    /// A periodic timer whose signal is pending shows no time left.
+    /// A periodic timer whose signal is pending shows no time left, unless it is on a CPU clock. One of those that shows
+    /// none has been stopped, and may still show its period.
     pub fn start_calls(&self) -> Vec<Call> {
-        let armed = |setting: &Setting, least: u64| {
+        let armed = |setting: &Setting, least: u64, counts_cpu: bool| {
             let [period @ .., seconds, fraction] = *setting;
-            let [seconds, fraction] = if [seconds, fraction] == [0, 0] { period } else { [seconds, fraction] };
+            let [seconds, fraction] =
+                if [seconds, fraction] == [0, 0] && !counts_cpu { period } else { [seconds, fraction] };
             ([seconds, fraction] != [0, 0]).then(|| {
                 data(&[period[0], period[1], seconds, if seconds == 0 { fraction.max(least) } else { fraction }])
             })
         };
         let interval = INTERVAL_TIMERS.into_iter().zip(&self.interval);
-        let interval = interval
-            .filter_map(|(kind, setting)| Some(call!(SYS_setitimer, kind, armed(setting, LEAST_MICROSECONDS)?, 0)));
+        let interval = interval.filter_map(|(kind, setting)| {
+            Some(call!(SYS_setitimer, kind, armed(setting, LEAST_MICROSECONDS, kind != ITIMER_REAL)?, 0))
+        });
         let posix = self.posix.iter().filter_map(|timer| {
-            Some(call!(SYS_timer_settime, timer.id, 0, armed(&timer.setting, LEAST_MICROSECONDS * 1000)?, 0))
+            let counts_cpu = matches!(timer.clock, ..0 | CLOCK_PROCESS_CPUTIME_ID | CLOCK_THREAD_CPUTIME_ID);
+            Some(call!(
+                SYS_timer_settime,
+                timer.id,
+                0,
+                armed(&timer.setting, LEAST_MICROSECONDS * 1000, counts_cpu)?,
+                0
+            ))
         });
         interval.chain(posix).collect()
     }
