@@ -18,13 +18,17 @@ use ckpt_core::types::{PAGE, Span, TaskId};
 use ckpt_core::{call, descriptors, proc};
 use libc::*;
 use nix::unistd::Pid;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 use zerocopy::IntoBytes;
 
 /// A parked thread only waits and makes calls.
 const STACK_BYTES: u64 = 1024;
+/// The kernel leaves the main stack about this much room whatever its limit, and nearly always far more than
+/// [`AMPLE_STACK`] where it randomises addresses.
+const LEAST_STACK: u64 = 128 << 20;
+const AMPLE_STACK: u64 = 4 << 30;
 
 /// A process that has its memory and its threads, all parked in its own agent.
 struct Reborn<'a> {
@@ -63,6 +67,7 @@ pub fn rebuild(spawned: Spawned, restore: &mut Restore, preload: &mut Preload) -
         family.push(reborn);
     }
     drop(segments);
+    note_limits(restore)?;
     let keeper_pid = Pid::from_raw(proc::stat(restore.hosts[&image.surroundings.top])?.ppid);
     for zombie in image.processes.iter().filter(|process| process.live().is_none()) {
         let mut siblings = restore.hosts.get(&zombie.parent).into_iter().flat_map(|parent| proc::children(*parent));
@@ -89,6 +94,26 @@ pub fn rebuild(spawned: Spawned, restore: &mut Restore, preload: &mut Preload) -
     // Our copies of its descriptors would keep its pipes open.
     restore.descriptions.clear();
     Ok((keeper, keeper_pid))
+}
+
+/// Tells the user where the job has less room than before.
+fn note_limits(restore: &mut Restore) -> Result<()> {
+    let mut notes = BTreeSet::new();
+    for (process, live) in restore.image.live() {
+        notes.extend(live.attributes.lowered_limits().map(|letter| {
+            format!(
+                "the job's `ulimit -{letter}` was higher than this restart's hard limit, and has been lowered to it"
+            )
+        }));
+        let wanted = live.attributes.stack_limit().min(AMPLE_STACK);
+        if wanted > LEAST_STACK && live.memory.stack_room(restore.remote(process.id)?)? < wanted - (1 << 20) {
+            notes.insert(
+                "the job's stack has less room to grow than it had; restart it under the same `ulimit -s`".into(),
+            );
+        }
+    }
+    restore.notes.extend(notes);
+    Ok(())
 }
 
 /// Tells the agents of programs that are yet to start how ids and clocks have changed.

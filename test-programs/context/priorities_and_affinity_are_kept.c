@@ -1,5 +1,7 @@
-/* On Linux the nice value, the policy and the set of cores belong to each thread. */
+/* On Linux the nice value, the policy, the disk priority and the set of cores belong to each thread. */
 #include "stages.h"
+
+enum { ONE_THREAD = 1, BEST_EFFORT_DISK = 2 << 13, IDLE_DISK = 3 << 13 };
 
 static cpu_set_t allowed;
 
@@ -17,7 +19,10 @@ static void *keep_settings(void *argument) {
     OK(sched_setaffinity(0, sizeof pinned, &pinned));
     OK(sched_setscheduler(0, policy, &(struct sched_param){0}));
     int niceness = nice(number + 1);
+    int disk = number ? IDLE_DISK : BEST_EFFORT_DISK + 7;
+    OK(syscall(SYS_ioprio_set, ONE_THREAD, 0, disk));
     sit_out();
+    CHECK(syscall(SYS_ioprio_get, ONE_THREAD, 0) == disk);
     CHECK(nice(0) == niceness && sched_getscheduler(0) == policy);
     CHECK(sched_getaffinity(0, sizeof found, &found) == 0 && CPU_EQUAL(&found, &pinned));
     return NULL;

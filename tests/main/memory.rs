@@ -35,3 +35,12 @@ fn another_address_layout_than_the_restarts_is_kept() {
     job.stop();
     job.finish();
 }
+
+#[test]
+fn a_restart_says_when_it_leaves_the_stack_less_room() {
+    let sandbox = Sandbox::with_program("test-programs/memory/stack_still_grows.c");
+    let mut job = Job::protect(&sandbox, "-- prlimit --stack=1000000000 setarch -R ./job");
+    job.stop();
+    let restart = job.finish_with("prlimit --stack=8000000 setarch -R ckpt restart ck");
+    restart.says("`ulimit -s` was higher").says("less room to grow");
+}

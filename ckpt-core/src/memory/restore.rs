@@ -224,6 +224,15 @@ impl AddressSpace {
         self.set_bounds(remote, restore)
     }
 
+    /// How far the main stack can grow before it meets new mappings. The kernel has chosen their place by the stack
+    /// limit that the restart was started with.
+    pub fn stack_room(&self, remote: &Remote) -> Result<u64> {
+        let probe = remote.one(call!(SYS_mmap, 0, PAGE, PROT_NONE, MAP_SHARED | MAP_ANONYMOUS, -1, 0))?.result as u64;
+        remote.one(call!(SYS_munmap, probe, PAGE))?;
+        let [.., stack, _, _, _, _] = self.bounds;
+        Ok(stack.wrapping_sub(probe))
+    }
+
     fn finishing_calls(&self) -> Vec<Call> {
         // Keys are handed out in order. Where the processor has none, the memory is merely less protected.
         let keys = 1..u16::BITS - self.keys.leading_zeros();

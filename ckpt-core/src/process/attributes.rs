@@ -6,10 +6,11 @@ use crate::capture::Job;
 use crate::freeze::Parked;
 use crate::proc::{self, Fields};
 use crate::remote::{Call, Remote, Reply, data, room, string};
-use crate::types::{BytePath, PathMap};
+use crate::types::{BytePath, Bytes, PathMap};
 use anyhow::{Context, Result, ensure};
 use libc::*;
 use minicbor::{Decode, Encode};
+use nix::sys::resource::{Resource, getrlimit};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -19,6 +20,17 @@ const BARRIERS: [i32; 3] = [
     MEMBARRIER_CMD_PRIVATE_EXPEDITED,
     MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE,
     MEMBARRIER_CMD_PRIVATE_EXPEDITED_RSEQ,
+];
+/// Settings that are files in `/proc`, each with what its value needs in front to be written back.
+const PROC_SETTINGS: [(&str, &str); 2] = [("oom_score_adj", ""), ("coredump_filter", "0x")];
+/// The limits that can end a job which has run well under higher ones, with their letters for `ulimit`.
+const VITAL_LIMITS: [(Resource, char); 6] = [
+    (Resource::RLIMIT_CPU, 't'),
+    (Resource::RLIMIT_FSIZE, 'f'),
+    (Resource::RLIMIT_DATA, 'd'),
+    (Resource::RLIMIT_STACK, 's'),
+    (Resource::RLIMIT_NOFILE, 'n'),
+    (Resource::RLIMIT_AS, 'v'),
 ];
 
 #[derive(Debug, Encode, Decode)]
@@ -47,6 +59,9 @@ pub struct Attributes {
     /// The user and system nanoseconds that it has used, and that the children which it has waited for have.
     #[n(9)]
     pub cpu: [[u64; 2]; 2],
+    /// Each of [`PROC_SETTINGS`] that the job has changed. The others are the restart's.
+    #[cbor(n(10), default)]
+    proc_settings: Vec<Option<Bytes>>,
 }
 
 impl Attributes {
@@ -80,6 +95,10 @@ impl Attributes {
                     + (times[kind][1] + u64::from(times[kind] != [0, 0])) * 1000
             })
         };
+        let changed = |(name, _): (&str, _)| {
+            let [own, given] = [task, job.keeper].map(|task| proc::read(task, name).ok());
+            own.filter(|own| given.is_some_and(|given| given != *own)).map(Bytes::from)
+        };
         Ok(Self {
             directory: (!removed).then_some((&proc::link(task, "cwd")?).into()),
             umask: status.radix("Umask", 8)? as u32,
@@ -95,6 +114,7 @@ impl Attributes {
                 .collect(),
             tiles: tiles.get::<u64>() >> TILE_DATA & 1 != 0,
             cpu: [used(own, history.process_cpu), used(children, history.children_cpu)],
+            proc_settings: PROC_SETTINGS.map(changed).into(),
         })
     }
 
@@ -106,6 +126,12 @@ impl Attributes {
                 .with_context(|| format!("cannot enter {}", directory.display()))?,
             None => remote.one(call!(SYS_chdir, string(tempfile::tempdir()?.path())))?,
         };
+        for ((name, prefix), value) in PROC_SETTINGS.into_iter().zip(&self.proc_settings) {
+            // The restart may be held to a higher score than the job had.
+            _ = value
+                .as_ref()
+                .map(|value| std::fs::write(proc::path(remote.pid, name), [prefix.as_bytes(), value].concat()));
+        }
         let calls = [
             call!(SYS_umask, self.umask),
             call!(SYS_personality, self.personality).may_fail(),
@@ -115,6 +141,20 @@ impl Attributes {
         let barriers = self.barriers.iter().map(|barrier| call!(SYS_membarrier, barrier * 2));
         let tiles = self.tiles.then(|| call!(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, TILE_DATA));
         remote.run(calls.into_iter().chain(barriers).chain(tiles)).map(drop)
+    }
+
+    fn limit(&self, resource: Resource) -> u64 {
+        self.limits.get(resource as usize).map_or(0, |[soft, _]| *soft)
+    }
+
+    pub fn stack_limit(&self) -> u64 {
+        self.limit(Resource::RLIMIT_STACK)
+    }
+
+    /// The `ulimit` letters of the limits that this restart must lower, and that matter.
+    pub fn lowered_limits(&self) -> impl Iterator<Item = char> {
+        let is_lowered = |resource| getrlimit(resource).is_ok_and(|(_, ceiling)| ceiling < self.limit(resource));
+        VITAL_LIMITS.into_iter().filter(move |(resource, _)| is_lowered(*resource)).map(|(_, letter)| letter)
     }
 
     /// What would get in the way of restoring the rest. No limit can be higher than the restart's own hard limit.

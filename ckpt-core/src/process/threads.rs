@@ -17,6 +17,7 @@ use nix::unistd::Pid;
 
 const CAPABILITY_HEADER: [u32; 2] = [0x2008_0522, 0];
 const ROBUST_LIST_BYTES: usize = 24;
+const IOPRIO_WHO_PROCESS: i32 = 1;
 
 #[derive(Debug, Encode, Decode)]
 pub struct Thread {
@@ -66,6 +67,9 @@ pub struct Thread {
     pub cpu: u64,
     #[n(18)]
     pub holds_robust_mutex: bool,
+    /// Its class and level for disk requests. With 0 they follow from its nice value.
+    #[cbor(n(19), default)]
+    io_priority: i32,
 }
 
 pub fn cores_of(task: Pid) -> Result<Vec<u32>> {
@@ -84,7 +88,7 @@ pub(super) fn map_places(own: &[u32], then: &[u32], now: &[u32]) -> Vec<u32> {
     }
 }
 
-const QUESTIONS: usize = 14;
+const QUESTIONS: usize = 15;
 
 fn questions() -> [Call; QUESTIONS] {
     [
@@ -102,6 +106,7 @@ fn questions() -> [Call; QUESTIONS] {
         call!(SYS_prctl, PR_GET_NO_NEW_PRIVS),
         call!(SYS_capget, data(&CAPABILITY_HEADER), room(24)),
         call!(SYS_clock_gettime, CLOCK_THREAD_CPUTIME_ID, room(16)),
+        call!(SYS_ioprio_get, IOPRIO_WHO_PROCESS, 0).may_fail(),
     ]
 }
 
@@ -137,6 +142,7 @@ impl Thread {
             privileges,
             capabilities,
             cpu,
+            io_priority,
         ] = replies;
         let own_table = |kind| sys::differ([thread.tid, remote.pid], kind) == Some(true);
         ensure!(
@@ -175,6 +181,7 @@ impl Thread {
             capabilities: capabilities.get(),
             cpu: job.history(thread.seat.tid).thread_cpu + seconds * 1_000_000_000 + nanoseconds,
             holds_robust_mutex,
+            io_priority: io_priority.ok().unwrap_or(0) as i32,
         })
     }
 
@@ -202,7 +209,9 @@ impl Thread {
         ];
         let rseq = self.rseq.map(|[address, length, signature]| call!(SYS_rseq, address, length, 0, signature));
         let privileges = self.no_new_privileges.then(|| call!(SYS_prctl, PR_SET_NO_NEW_PRIVS, 1));
-        calls.into_iter().chain(rseq).chain(privileges).map(move |call| call.on(seat))
+        let disk =
+            (self.io_priority != 0).then(|| call!(SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, self.io_priority).may_fail());
+        calls.into_iter().chain(rseq).chain(privileges).chain(disk).map(move |call| call.on(seat))
     }
 
     /// For a first thread that is only there to exit: the kernel must forget its addresses in the restorer's memory.
