@@ -1,4 +1,5 @@
-/* A writer that opens it by name after a restart reaches the same reader. */
+/* A writer that opens it by name after a restart reaches the same reader. A FIFO that has had no writer is not
+ * hung up. */
 #include "stages.h"
 
 static void send_stage(void) {
@@ -10,10 +11,15 @@ static void send_stage(void) {
 int main(void) {
     OK(mkfifo("fifo", 0600));
     int reader = OK(open("fifo", O_RDONLY | O_NONBLOCK));
+    OK(mkfifo("unused", 0600));
+    int early = OK(open("unused", O_RDONLY | O_NONBLOCK));
     send_stage();
     while (next_stage()) {
+        CHECK(!readable(early));
         CHECK(reads_exactly(reader, format("%d", stage - 1)) && reads_exactly(reader, ""));
         send_stage();
     }
+    close(OK(open("unused", O_WRONLY)));
+    CHECK(readable(early));
     return passed();
 }

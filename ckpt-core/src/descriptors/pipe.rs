@@ -33,6 +33,9 @@ pub struct Pipe {
     /// Whether its other end was outside the job.
     #[n(4)]
     leads_outside: bool,
+    /// The readers of a FIFO that have yet to see a writer, and so do not find it hung up.
+    #[cbor(n(5), default)]
+    early: Vec<DescriptionId>,
 }
 
 fn new_pipe() -> nix::Result<(OwnedFd, OwnedFd)> {
@@ -59,6 +62,19 @@ fn unread(ends: &[&Held], capacity: i32) -> Result<Vec<Bytes>> {
     Ok(std::iter::from_fn(|| read(&copy, &mut buffer).ok().map(|length| buffer[..length].to_vec().into())).collect())
 }
 
+fn is_alone(end: &Held) -> bool {
+    sys::ready(&end.fd, 0, Duration::ZERO) & (libc::POLLHUP | libc::POLLERR) != 0
+}
+
+/// A copy of an empty pipe ends at once only if it has no writer.
+fn lacks_writer(readers: &[&Held]) -> Result<bool> {
+    if readers.iter().any(|reader| is_alone(reader)) {
+        return Ok(true);
+    }
+    let (_copy, inlet) = new_pipe()?;
+    Ok(tee(&readers[0].fd, &inlet, 1, SpliceFFlags::SPLICE_F_NONBLOCK) == Ok(0))
+}
+
 impl Resource for Pipe {
     fn claims(held: &Held) -> bool {
         held.file.file_type().is_fifo()
@@ -72,10 +88,11 @@ impl Resource for Pipe {
             let capacity = fcntl(&first.fd, FcntlArg::F_GETPIPE_SZ)?;
             let name =
                 (first.link.is_absolute() && first.file.nlink() > 0).then(|| ((&first.link).into(), first.file.mode()));
-            let alone = sys::ready(&first.fd, 0, Duration::ZERO) & (libc::POLLHUP | libc::POLLERR) != 0;
+            let unwritten = first.link.is_absolute() && all(O_RDONLY) && lacks_writer(&ends)?;
             Ok(Self {
                 unread: unread(&ends, capacity).with_context(|| format!("{first} (a pipe)"))?,
-                leads_outside: name.is_none() && (all(O_RDONLY) || all(O_WRONLY)) && !alone,
+                leads_outside: (all(O_RDONLY) || all(O_WRONLY)) && !unwritten && !is_alone(first),
+                early: ends.iter().filter(|end| unwritten && !is_alone(end)).map(|end| end.id).collect(),
                 ends: ends.iter().map(|end| end.id).collect(),
                 name,
                 capacity,
@@ -107,12 +124,28 @@ impl Resource for Pipe {
             ensure!(write(&writer, packet)? == packet.len(), "a pipe's data does not fit in it");
         }
         if self.leads_outside {
-            restore.notes.push("a pipe led outside the job, and now reads as closed".into());
+            restore.notes.push(match &self.name {
+                None => "a pipe led outside the job, and now reads as closed".into(),
+                Some((path, _)) => format!(
+                    "the FIFO {} led outside the job, and reads as closed unless its other end is open again",
+                    restore.map.apply(path).display()
+                ),
+            });
         }
         let open = |id: &DescriptionId| {
             let flags = restore.image.description(*id)?.flags & !O_DIRECT;
             Ok((*id, open_own(&proc::own(&writer), flags)?.into()))
         };
-        self.ends.iter().map(open).collect()
+        let mut made = self.ends.iter().filter(|id| !self.early.contains(id)).map(open).collect::<Result<Made>>()?;
+        if !self.early.is_empty() {
+            // They are opened while there is no writer.
+            let open_reader = |end: &OwnedFd| open_own(&proc::own(end), O_RDONLY | O_NONBLOCK).map(OwnedFd::from);
+            let reader = open_reader(&writer)?;
+            drop(writer);
+            for id in &self.early {
+                made.push((*id, open_reader(&reader)?));
+            }
+        }
+        Ok(made)
     }
 }
