@@ -1,4 +1,5 @@
-/* One pipe is enlarged and full, one has lost its writer and one its reader, and one is in use throughout. */
+/* One pipe is enlarged and full, one has lost its writer and one its reader, and one is in use throughout and
+ * is ready to be made asynchronous. */
 #include "stages.h"
 
 enum { CAPACITY = 256 << 10 };
@@ -18,7 +19,10 @@ int main(void) {
     handle(SIGPIPE, SIG_IGN, 0);
     OK(pipe(busy));
     put(busy[1], "0");
+    OK(fcntl(busy[0], F_SETOWN, getpid()));
+    OK(fcntl(busy[1], F_SETSIG, SIGUSR1));
     while (next_stage()) {
+        CHECK(fcntl(busy[0], F_GETOWN) == getpid() && fcntl(busy[1], F_GETSIG) == SIGUSR1);
         CHECK(reads_exactly(busy[0], format("%d", stage - 1)));
         put(busy[1], format("%d", stage));
         FAILS(write(full[1], "x", 1), EAGAIN);

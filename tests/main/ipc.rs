@@ -38,6 +38,25 @@ programs! {
 }
 
 #[test]
+fn a_lock_that_the_job_was_given_is_taken_over_from_the_restart() {
+    let sandbox = Sandbox::with_program("test-programs/ipc/signalfd_keeps_its_mask.c");
+    let mut job = Job::start(&sandbox, "flock lock ckpt-run --dir ck -- ./job > out");
+    job.stop();
+    job.finish_with("flock lock ckpt restart ck");
+}
+
+#[test]
+fn a_fifo_with_a_writer_outside_the_job_is_named_by_the_restart() {
+    let sandbox = Sandbox::with_program("test-programs/ipc/fifo_keeps_its_data_and_name.c");
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    let writer = std::fs::File::options().write(true).open(sandbox.path("fifo")).unwrap();
+    job.stop();
+    drop(writer);
+    let restart = job.finish().says("/fifo led outside the job");
+    assert!(!restart.stderr.contains("/unused"), "{}", restart.stderr);
+}
+
+#[test]
 fn a_caller_from_outside_is_left_in_the_queue_and_named_by_the_restart() {
     let sandbox = Sandbox::with_program("test-programs/ipc/unix_connections_keep_their_names.c");
     let mut job = Job::protect(&sandbox, "-- ./job");

@@ -43,6 +43,10 @@ impl Lock {
         info.all("lock").map(parse).collect()
     }
 
+    pub fn is_flock(&self) -> bool {
+        self.command.is_none()
+    }
+
     pub fn call(&self, fd: RawFd) -> Call {
         match self.command {
             None => call!(SYS_flock, fd, libc::LOCK_NB | if self.exclusive { libc::LOCK_EX } else { libc::LOCK_SH }),

@@ -4,6 +4,7 @@ use super::locks::Lock;
 use super::unix::{self, Message};
 use super::{DescriptionId, Inherited};
 use crate::call;
+use crate::capture::Job;
 use crate::freeze::{Parked, describe};
 use crate::proc::{self, Fields};
 use crate::remote::{FDS_AT_ONCE, Remote, data, room};
@@ -90,7 +91,7 @@ pub struct Descriptor {
     close_on_exec: bool,
     #[n(3)]
     locks: Vec<Lock>,
-    /// With `O_ASYNC`: the signal, and the kind and id of who gets it.
+    /// The signal for `O_ASYNC`, and the kind and id of who gets that and `SIGURG`, if any of this has been set.
     #[n(4)]
     owner: Option<[i32; 3]>,
 }
@@ -203,11 +204,17 @@ impl Table {
             for ((number, info), copy) in batch.iter().zip(copies) {
                 let (number, flags) = (*number, info.radix("flags", 8)? as i32);
                 let locks = Lock::capture(info).with_context(|| format!("fd {number}"))?;
+                let has_owner = flags & libc::O_ASYNC != 0 || has_owner(&copy);
                 let description =
                     self.enter(copy, info.clone(), Some(number)).with_context(|| format!("fd {number}"))?;
                 self.held[description.0].holder.get_or_insert((process, remote.pid, number));
                 self.numbers.insert((process, number), description);
-                let owner = (flags & libc::O_ASYNC != 0).then(|| owner(remote, number)).transpose()?;
+                // Asking for this makes the process the owner, which is all that shows of it.
+                ensure!(
+                    !(has_owner && self.held[description.0].file.is_dir()),
+                    "fd {number} is a directory that is watched with `F_NOTIFY`, which cannot be saved"
+                );
+                let owner = has_owner.then(|| owner(remote, number)).transpose()?;
                 descriptors.list.push(Descriptor {
                     number,
                     description,
@@ -221,6 +228,15 @@ impl Table {
     }
 }
 
+fn has_owner(fd: &OwnedFd) -> bool {
+    let mut owner = [0i32; 2];
+    // SAFETY: there is room for an `f_owner_ex`.
+    unsafe {
+        libc::fcntl(fd.as_raw_fd(), F_GETSIG) > 0
+            || libc::fcntl(fd.as_raw_fd(), F_GETOWN_EX, owner.as_mut_ptr()) == 0 && owner[1] != 0
+    }
+}
+
 fn owner(remote: &Remote, number: RawFd) -> Result<[i32; 3]> {
     let [signal, owner] =
         remote.each([call!(SYS_fcntl, number, F_GETSIG), call!(SYS_fcntl, number, F_GETOWN_EX, room(8))])?;
@@ -228,7 +244,20 @@ fn owner(remote: &Remote, number: RawFd) -> Result<[i32; 3]> {
     Ok([signal.result as i32, kind, id])
 }
 
+impl Descriptor {
+    pub(super) fn has_flock(&self) -> bool {
+        self.locks.iter().any(Lock::is_flock)
+    }
+}
+
 impl Descriptors {
+    /// Gives each owner the id by which the job knows it.
+    pub fn name_owners(&mut self, job: &Job) {
+        for [_, _, id] in self.list.iter_mut().filter_map(|descriptor| descriptor.owner.as_mut()) {
+            *id = job.known(*id).0;
+        }
+    }
+
     /// Gives a process that has no descriptor but the agent's its own, at their numbers.
     pub fn restore(&self, remote: &Remote, restore: &Restore) -> Result<()> {
         let wanted: HashSet<RawFd> =
@@ -257,11 +286,13 @@ impl Descriptors {
                 .run(locks.iter().map(|lock| lock.call(*number)))
                 .with_context(|| format!("cannot lock {name} again; something else holds it"))?;
             if let Some([signal, kind, id]) = owner {
-                remote.run([
+                let calls = [
                     call!(SYS_fcntl, *number, F_SETSIG, *signal),
                     call!(SYS_fcntl, *number, F_SETOWN_EX, data(&[*kind, restore.inner(TaskId(*id))])).may_fail(),
-                    call!(SYS_fcntl, *number, libc::F_SETFL, description.flags),
-                ])?;
+                ];
+                let start = (description.flags & libc::O_ASYNC != 0)
+                    .then(|| call!(SYS_fcntl, *number, libc::F_SETFL, description.flags));
+                remote.run(calls.into_iter().chain(start))?;
             }
         }
         Ok(())

@@ -123,7 +123,7 @@ impl Process {
 
     pub fn capture(
         parked: &Parked,
-        descriptors: Descriptors,
+        mut descriptors: Descriptors,
         stopped_processes: &[Pid],
         keeper: &Fields,
         capture: &mut Capture,
@@ -148,6 +148,7 @@ impl Process {
                 break (timers, signals);
             }
         };
+        descriptors.name_owners(capture.job);
         let rings = Rings::capture(parked, &descriptors, &areas)?;
         let memory = AddressSpace::capture(parked, &areas, &stat, capture)?;
         let (stopped, hooked) = (parked.stopped, parked.remote.agent.clock_gettime != 0 && !is_go(&parked.remote)?);
