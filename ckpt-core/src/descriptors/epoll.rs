@@ -3,8 +3,8 @@
 use super::{DescriptionId, Held, Made, Resource, Table, each};
 use crate::call;
 use crate::capture::Capture;
-use crate::proc::word;
-use crate::remote::data;
+use crate::proc::{Fields, word};
+use crate::remote::{Call, Remote, data, room};
 use crate::restore::Restore;
 use crate::sys;
 use crate::types::TaskId;
@@ -12,9 +12,13 @@ use anyhow::{Context, Result, ensure};
 use minicbor::{Decode, Encode};
 use nix::errno::Errno;
 use nix::sys::epoll::{self, EpollCreateFlags};
-use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use nix::unistd::Pid;
+use std::collections::{HashMap, HashSet};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
+
+const EITHER_WAY: u32 = (libc::EPOLLIN | libc::EPOLLOUT) as u32;
+const EVENTS_AT_ONCE: usize = 256;
 
 #[derive(Debug, Encode, Decode)]
 pub struct Epoll {
@@ -39,6 +43,44 @@ struct Watch {
     /// The description, if the holder no longer has it under that number.
     #[n(3)]
     displaced: Option<DescriptionId>,
+}
+
+impl Watch {
+    /// Whether it is a one-shot watch that has fired. Every other one waits for a hang-up, asked or not.
+    fn is_spent(&self) -> bool {
+        self.events & libc::EPOLLHUP as u32 == 0
+    }
+
+    fn call(&self, set: RawFd, operation: i32, more_events: u32) -> Call {
+        let event = [&(self.events | more_events).to_ne_bytes()[..], &self.data.to_ne_bytes()].concat();
+        call!(SYS_epoll_ctl, set, operation, self.number, data(event.as_slice())).may_fail()
+    }
+}
+
+fn add(watches: &[&Watch], more_events: u32, remote: &Remote, set: RawFd) -> Result<()> {
+    // A stream that was a pipe may now be a file, which cannot be watched and is always ready.
+    let replies = remote.run(watches.iter().map(|watch| watch.call(set, libc::EPOLL_CTL_ADD, more_events)))?;
+    let failure = replies.iter().find(|reply| reply.ok().is_none() && !reply.failed_with(Errno::EPERM));
+    failure
+        .map_or(Ok(()), |reply| Err(Errno::from_raw(-reply.result as i32)))
+        .context("cannot add a watch to an epoll set")
+}
+
+/// Only firing makes a watch deaf to hang-ups, so each is fired by whatever its file is ready for. The set must be
+/// empty, and `own` is our descriptor for it.
+fn add_spent(watches: &[&Watch], remote: &Remote, set: RawFd, own: BorrowedFd) -> Result<()> {
+    if watches.is_empty() {
+        return Ok(());
+    }
+    add(watches, EITHER_WAY, remote, set)?;
+    let wait = |_| call!(SYS_epoll_wait, set, room(EVENTS_AT_ONCE * size_of::<libc::epoll_event>()), EVENTS_AT_ONCE, 0);
+    remote.run(watches.chunks(EVENTS_AT_ONCE).map(wait))?;
+    let info = Fields::read(Pid::this(), &format!("fdinfo/{}", own.as_raw_fd()))?;
+    let armed =
+        info.text().lines().filter(|line| word(line, "events", 16).is_ok_and(|events| events as u32 & EITHER_WAY != 0));
+    let armed = armed.map(|line| Ok(word(line, "tfd", 10)? as RawFd)).collect::<Result<HashSet<_>>>()?;
+    let unfired = watches.iter().filter(|watch| armed.contains(&watch.number));
+    remote.run(unfired.map(|watch| watch.call(set, libc::EPOLL_CTL_MOD, 0))).map(drop)
 }
 
 impl Resource for Epoll {
@@ -108,15 +150,10 @@ impl Resource for Epoll {
 
     fn attach(&self, restore: &Restore) -> Result<()> {
         let Some((process, set)) = self.holder else { return Ok(()) };
-        let adds = self.watches.iter().filter(|watch| watch.displaced.is_none()).map(|watch| {
-            let event = [&watch.events.to_ne_bytes()[..], &watch.data.to_ne_bytes()].concat();
-            call!(SYS_epoll_ctl, set, libc::EPOLL_CTL_ADD, watch.number, data(event.as_slice())).may_fail()
-        });
-        // A stream that was a pipe may now be a file, which cannot be watched and is always ready.
-        let replies = restore.remote(process)?.run(adds)?;
-        let failure = replies.iter().find(|reply| reply.ok().is_none() && !reply.failed_with(Errno::EPERM));
-        failure
-            .map_or(Ok(()), |reply| Err(Errno::from_raw(-reply.result as i32)))
-            .context("cannot add a watch to an epoll set")
+        let (remote, is_empty) = (restore.remote(process)?, self.watches.iter().all(|watch| watch.displaced.is_none()));
+        let in_place = self.watches.iter().filter(|watch| watch.displaced.is_none());
+        let (spent, others): (Vec<_>, Vec<_>) = in_place.partition(|watch| is_empty && watch.is_spent());
+        add_spent(&spent, remote, set, restore.description(self.id)?)?;
+        add(&others, 0, remote, set)
     }
 }
