@@ -8,20 +8,29 @@ use crate::proc::{self, Fields};
 use crate::remote::{data, string};
 use crate::restore::Restore;
 use crate::sys::{self, IntegerRequest};
-use crate::types::{Bytes, TaskId};
+use crate::types::{Bytes, TaskId, busy};
 use anyhow::{Context, Result, ensure};
 use libc::*;
 use minicbor::{Decode, Encode};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::Duration;
+use zerocopy::IntoBytes;
 
 const MULTIPLEXER: dev_t = makedev(5, 2);
 const CONTROLLING: dev_t = makedev(5, 0);
 const SLAVE_MAJOR: u32 = 136;
+/// What a terminal's reader is shown at once. The rest waits, as it was written, in the kernel's buffers.
+const SHOWN_BYTES: usize = 4095;
+/// Writes of this size fill those buffers without gaps, so that anything fits again which had left room in them.
+const PIECE_BYTES: usize = 256;
+/// With more than this in finished lines, the next line may not have been echoed yet.
+const ECHOED_BYTES: i32 = 3072;
 
 /// The kernel's `termios`: the input, output, control and local modes, then the control characters.
 type Modes = [u32; 9];
+/// The offset of the control characters, in bytes.
+const CHARACTERS: usize = 17;
 
 #[derive(Debug, Encode, Decode)]
 pub enum Terminal {
@@ -85,6 +94,38 @@ fn drain(end: impl AsFd) -> Bytes {
     all.into()
 }
 
+fn has_room(end: impl AsFd) -> bool {
+    sys::ready(end, POLLOUT, Duration::ZERO) & POLLOUT != 0
+}
+
+fn put_back(end: &OwnedFd, data: &[u8]) -> bool {
+    data.chunks(if data.len() > SHOWN_BYTES { PIECE_BYTES } else { SHOWN_BYTES }).all(|mut rest| {
+        // The kernel makes room by itself, as it passes data on to the reader's side.
+        for _ in 0..1000 {
+            rest = &rest[nix::unistd::write(end, rest).unwrap_or(0)..];
+            if rest.is_empty() {
+                return true;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        false
+    })
+}
+
+/// Takes the finished lines of a terminal in canonical mode. An end of file is no byte to a reader, so it is written
+/// out as the character that made it.
+fn drain_lines(slave: &OwnedFd, modes: &Modes) -> Vec<u8> {
+    let (mut all, mut buffer) = (Vec::new(), [0; 4096]);
+    let [end_of_file, end_of_line] =
+        [VEOF, VEOL].map(|index| Some(modes.as_bytes()[CHARACTERS + index]).filter(|character| *character != 0));
+    while modes[3] & (ICANON | EXTPROC) == ICANON && sys::ready(slave, POLLIN, Duration::ZERO) == POLLIN {
+        let Ok(length) = nix::unistd::read(slave, &mut buffer) else { break };
+        let is_whole = buffer[..length].last().is_some_and(|last| *last == b'\n' || Some(*last) == end_of_line);
+        all.extend(buffer[..length].iter().copied().chain(end_of_file.filter(|_| !is_whole)));
+    }
+    all
+}
+
 impl Pair {
     /// The number of the pseudo-terminal whose slave this is.
     fn slave_number(held: &Held) -> Option<i32> {
@@ -128,7 +169,14 @@ impl Pair {
         };
         if !slaves.is_empty() || has_data(fd) {
             let slave = open_slave(fd, O_RDWR | O_NONBLOCK)?;
+            if has_data(fd) && !has_room(&slave) || has_data(&slave) && !has_room(fd) {
+                busy!("it is full or suspended, so its unread data could not be put back");
+            }
+            if modes[3] & ECHO != 0 && sys::request(&slave, IntegerRequest::Unread, 0)? > ECHOED_BYTES {
+                busy!("it has so much unread input that some would be echoed twice");
+            }
             sys::request(fd, IntegerRequest::SetPtyPacketMode, 0)?;
+            let lines = drain_lines(&slave, &modes);
             // Outside canonical mode a line that is not finished can be read too.
             has_data(&slave);
             set_modes(
@@ -138,7 +186,7 @@ impl Pair {
                     .try_into()
                     .unwrap_or(modes),
             )?;
-            pair.unread = [drain(fd), drain(&slave)];
+            pair.unread = [drain(fd), [lines, drain(&slave).0].concat().into()];
             pair.refill(fd, &slave)?;
         }
         Ok(pair)
@@ -148,9 +196,11 @@ impl Pair {
     fn refill(&self, master: &OwnedFd, slave: &OwnedFd) -> Result<()> {
         let mut untouched = self.modes;
         (untouched[0], untouched[1], untouched[3]) = (0, 0, self.modes[3] & ICANON);
+        for editing in [VERASE, VKILL] {
+            untouched.as_mut_bytes()[CHARACTERS + editing] = 0;
+        }
         set_modes(master, untouched)?;
-        let written = [(slave, &self.unread[0]), (master, &self.unread[1])]
-            .map(|(end, data)| data.is_empty() || nix::unistd::write(end, data) == Ok(data.len()));
+        let written = [(slave, &self.unread[0]), (master, &self.unread[1])].map(|(end, data)| put_back(end, data));
         has_data(slave);
         set_modes(master, self.modes)?;
         sys::request(master, IntegerRequest::SetPtyPacketMode, self.packet_mode.into())?;
