@@ -1,4 +1,5 @@
-/* One direction is filled until the sender holds data too, the other is shut down, and the listener keeps its port. */
+/* One direction is filled until the sender holds data too, the other is shut down, and the listener keeps its port.
+ * Another connection has been reset, and a third is shut for reading. */
 #include "stages.h"
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -25,13 +26,23 @@ int main(void) {
     size_t sent = 0;
     for (ssize_t more; (more = send(client, data + sent, 16 * MIB - sent, MSG_DONTWAIT)) > 0;)
         sent += more;
+    int reset = dial(), quitter = OK(accept(listener, NULL, NULL)), deaf = dial();
+    OK(accept(listener, NULL, NULL));
+    put(quitter, "farewell");
+    put(reset, "ignored");
+    UNTIL(readable(quitter));
+    close(quitter);
+    OK(shutdown(deaf, SHUT_RD));
     while (next_stage()) {
+        CHECK(readable(deaf) && reads_exactly(deaf, ""));
         int caller = dial(), answerer = OK(accept(listener, NULL, NULL));
         put(caller, "hello");
         CHECK(yields(answerer, "hello"));
         close(caller);
         close(answerer);
     }
+    CHECK(reads_exactly(reset, "farewell"));
+    FAILS(read(reset, &(char){0}, 1), ECONNRESET);
     char *got = malloc(sent);
     read_fully(server, got, sent);
     CHECK(!memcmp(got, data, sent) && !readable(server));

@@ -2,11 +2,13 @@
 
 use crate::sys;
 use crate::types::Bytes;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use libc::*;
 use minicbor::{Decode, Encode};
+use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, Shutdown, SockFlag, SockType, shutdown, socketpair};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
 
 /// The kernel gives Unix sockets the same states as TCP ones.
 pub const ESTABLISHED: u8 = 1;
@@ -63,6 +65,27 @@ impl Options {
         }
     }
 }
+
+/// Fails if a program decides which packets the socket gets.
+pub fn refuse_filter(socket: impl AsFd) -> Result<()> {
+    let mut instructions = 0;
+    // SAFETY: given no room, the kernel only tells the length of the program.
+    let result = unsafe {
+        getsockopt(socket.as_fd().as_raw_fd(), SOL_SOCKET, SO_GET_FILTER, std::ptr::null_mut(), &mut instructions)
+    };
+    // That of an extended program is not told.
+    let is_extended = Errno::result(result) == Err(Errno::EACCES);
+    ensure!(instructions == 0 && !is_extended, "it has a packet filter, which cannot be saved");
+    Ok(())
+}
+
+/// Whether an error waits for the program. Asking which would clear it.
+pub fn has_error(socket: impl AsFd) -> bool {
+    sys::ready(socket, 0, Duration::ZERO) & POLLERR != 0
+}
+
+/// A peek at any offset passes over an empty message that has been peeked at before. This one finds it, if it is first.
+pub const FIRST_MESSAGE: i32 = -1;
 
 /// Runs `peek` with each peeking read going on from the last, and then puts that setting back.
 pub fn peeking<T>(socket: impl AsFd, peek: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -2,7 +2,7 @@
 
 use super::multicast::Membership;
 use super::{Socket, State, canonical, in_family, local, loopback, new_socket, plain};
-use crate::descriptors::socket::peeking;
+use crate::descriptors::socket::{FIRST_MESSAGE, peeking};
 use crate::restore::Restore;
 use crate::sys;
 use crate::types::Bytes;
@@ -20,7 +20,7 @@ const NOWHERE: u16 = 9;
 /// Each with its sender.
 pub fn peek(fd: &OwnedFd) -> Result<Vec<(SocketAddr, Bytes)>> {
     let mut buffer = vec![0; 1 << 16];
-    let next = || {
+    let mut next = || -> Option<(SocketAddr, Bytes)> {
         let (mut parts, flags) = ([std::io::IoSliceMut::new(&mut buffer)], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
         let found = socket::recvmsg::<SockaddrStorage>(fd.as_raw_fd(), &mut parts, None, flags).ok()?;
         let (sender, length) = (plain(found.address.ok_or(Errno::EINVAL))?, found.bytes);
@@ -30,7 +30,13 @@ pub fn peek(fd: &OwnedFd) -> Result<Vec<(SocketAddr, Bytes)>> {
     if sys::ready(fd, POLLIN, Duration::ZERO) & POLLIN == 0 {
         return Ok(Vec::new());
     }
-    peeking(fd, || Ok(std::iter::from_fn(next).collect()))
+    peeking(fd, || {
+        sys::set_option(fd, SOL_SOCKET, SO_PEEK_OFF, &FIRST_MESSAGE)?;
+        // Such an error comes before the data. The network might as well have lost the report of it.
+        let Some(first) = next().or_else(&mut next) else { return Ok(Vec::new()) };
+        sys::set_option(fd, SOL_SOCKET, SO_PEEK_OFF, &(first.1.len() as i32))?;
+        Ok(std::iter::once(first).chain(std::iter::from_fn(next)).collect())
+    })
 }
 
 /// The sockets must not be connected yet. Their options are to be restored afterwards.

@@ -5,7 +5,7 @@ mod datagrams;
 mod multicast;
 mod waiting;
 
-use super::socket::{ESTABLISHED, LISTENING, Options, shut};
+use super::socket::{ESTABLISHED, LISTENING, Options, has_error, refuse_filter, shut};
 use super::{DescriptionId, Held, Made, Resource, Table, each};
 use crate::capture::Capture;
 use crate::restore::Restore;
@@ -53,6 +53,9 @@ struct Socket {
     groups: Vec<Membership>,
     #[cbor(n(6), default)]
     queue: Queue,
+    /// Whether it has yet to hear that its connection has failed.
+    #[cbor(n(7), default)]
+    reset: bool,
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -159,6 +162,7 @@ fn flush(sender: impl AsFd, receiver: impl AsFd, patience: Duration, mut more: i
 impl Socket {
     fn capture(held: &Held, queue: Queue, survey: &Survey) -> Result<Self> {
         let (fd, own) = (&held.fd, local(&held.fd)?);
+        refuse_filter(fd)?;
         let (remote, mut groups) = (peer_address(fd), Vec::new());
         let state = match sys::option(fd, SOL_SOCKET, SO_PROTOCOL)? {
             IPPROTO_UDP => {
@@ -173,7 +177,9 @@ impl Socket {
         if matches!(state, State::Listening(_) | State::Connected { .. } | State::Calling) {
             sys::set_option(fd, SOL_SOCKET, SO_REUSEADDR, &1)?;
         }
-        let socket = Self { id: held.id, local: own, remote, state, options: Options::capture(fd), groups, queue };
+        let reset = matches!(state, State::Connected { peer: None, .. }) && has_error(fd) && tcp_info(fd)?.0 == CLOSED;
+        let socket =
+            Self { id: held.id, local: own, remote, state, options: Options::capture(fd), groups, queue, reset };
         let has_unread = matches!(&socket.state, State::Datagrams(unread) if !unread.is_empty());
         if has_unread && own.ip().to_canonical().is_multicast() && socket.bound_group().is_none() {
             busy!("it has unread datagrams for a group that it has not joined");
@@ -340,6 +346,8 @@ impl Resource for Sockets {
             if let Some(peer) = peer {
                 peer.refill(&far, &near)?;
                 made.insert(peer.id, far);
+            } else if socket.reset {
+                sys::disconnect(&far).context("cannot reset a TCP connection again")?;
             } else if let Some(remote) = socket.remote.filter(|_| !finished[1]) {
                 restore.notes.push(format!("a connection led outside the job, to {remote}, and now reads as closed"));
             }
@@ -396,7 +404,13 @@ impl Resource for Sockets {
                     .with_context(|| format!("cannot filter the sources of {}", membership.group))?;
             }
             match (&socket.state, socket.remote) {
-                (State::Connected { finished, .. }, _) => shut(fd, false, finished[0]),
+                (State::Connected { peer, finished, .. }, _) => {
+                    // If its peer may still send, it has shut itself for reading.
+                    let sends = |other: &Socket| matches!(other.state, State::Connected { finished: [false, _], .. });
+                    let is_deaf = finished[1]
+                        && peer.is_some_and(|peer| self.0.iter().any(|other| other.id == peer && sends(other)));
+                    shut(fd, is_deaf, finished[0])
+                }
                 (State::Datagrams(_), Some(remote)) => {
                     _ = socket::connect(fd.as_raw_fd(), &SockaddrStorage::from(remote))
                 }

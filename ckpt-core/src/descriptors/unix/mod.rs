@@ -4,12 +4,12 @@ mod diagnosis;
 mod names;
 mod waiting;
 
-use super::socket::{ESTABLISHED, LISTENING, Options, peeking, shut};
+use super::socket::{ESTABLISHED, FIRST_MESSAGE, LISTENING, Options, has_error, peeking, refuse_filter, shut};
 use super::{DescriptionId, Held, Made, Resource, Table, each};
 use crate::capture::Capture;
 use crate::proc;
 use crate::restore::Restore;
-use crate::sys;
+use crate::sys::{self, IntegerRequest};
 use crate::types::{Bytes, busy};
 use anyhow::{Context, Result, ensure};
 use diagnosis::diagnose;
@@ -18,11 +18,13 @@ use minicbor::{Decode, Encode};
 use names::{Name, introduce, name_bytes, shown};
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
-use std::collections::{HashMap, HashSet};
+use std::cell::LazyCell;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 const PEEK: i32 = MSG_PEEK | MSG_DONTWAIT;
@@ -58,6 +60,9 @@ struct Socket {
     /// How many more came from outside the job. It has not seen them, and after a restart never will.
     #[cbor(n(9), default)]
     strangers: usize,
+    /// Whether it has yet to hear that its peer was closed with unread data.
+    #[cbor(n(10), default)]
+    reset: bool,
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -105,16 +110,33 @@ pub fn peek(fd: &OwnedFd) -> Result<Vec<(Message, Vec<OwnedFd>)>> {
         return Ok(Vec::new());
     }
     let kind: i32 = sys::option(fd, SOL_SOCKET, SO_TYPE)?;
+    // For datagrams this counts only the first.
+    let bytes = || sys::request(fd, IntegerRequest::Unread, 0).map_or(0, |bytes| bytes as usize);
+    // A peek would take the error: in a stream after the data, and otherwise before it.
+    let failed = has_error(fd);
+    match kind {
+        SOCK_SEQPACKET if failed && bytes() == 0 => return Ok(Vec::new()),
+        SOCK_SEQPACKET | SOCK_DGRAM if failed => {
+            busy!("it has unread messages behind an error that it has yet to read")
+        }
+        _ => {}
+    }
     let mut buffer = vec![0; 256 << 10];
     peeking(fd, || {
-        let (mut messages, mut offset) = (Vec::new(), 0);
+        let (mut messages, mut offset) = (Vec::<(Message, Vec<OwnedFd>)>::new(), 0);
         loop {
+            if failed && offset >= bytes() {
+                return Ok(messages);
+            }
+            let place = if kind != SOCK_STREAM && messages.is_empty() { FIRST_MESSAGE } else { offset as i32 };
+            let is_last =
+                || (kind == SOCK_DGRAM || offset >= bytes()) && sys::ready(fd, POLLRDHUP, Duration::ZERO) != 0;
             let peek_at = |buffer: &mut [u8], flags| {
-                sys::set_option(fd, SOL_SOCKET, SO_PEEK_OFF, &(offset as i32))
+                sys::set_option(fd, SOL_SOCKET, SO_PEEK_OFF, &place)
                     .and_then(|()| sys::receive(fd, buffer, PEEK | flags))
             };
             let (mut length, in_flight) = match peek_at(&mut buffer, if kind == SOCK_STREAM { 0 } else { MSG_TRUNC }) {
-                Ok((0, _)) if kind == SOCK_STREAM || sys::ready(fd, POLLRDHUP, Duration::ZERO) != 0 => {
+                Ok((0, _)) if kind == SOCK_STREAM || is_last() => {
                     return Ok(messages);
                 }
                 Ok((length, _)) if length > buffer.len() => {
@@ -145,14 +167,27 @@ pub fn peek(fd: &OwnedFd) -> Result<Vec<(Message, Vec<OwnedFd>)>> {
                 descriptions: Vec::new(),
                 sender: name_bytes(sender),
             };
-            messages.push((message, if carries { in_flight } else { Vec::new() }));
+            match messages.last_mut() {
+                // A stream that is full fits again only if it is sent in one piece.
+                Some((last, fds)) if kind == SOCK_STREAM && !carries && fds.is_empty() => {
+                    last.data.0.extend(message.data.0)
+                }
+                _ => messages.push((message, if carries { in_flight } else { Vec::new() })),
+            }
             offset += length;
         }
     })
 }
 
 impl Socket {
-    fn capture(held: &Held, kernel: &OwnedFd, ours: &HashMap<u64, DescriptionId>) -> Result<Self> {
+    /// `directories` are where the job's processes are.
+    fn capture(
+        held: &Held,
+        kernel: &OwnedFd,
+        ours: &HashMap<u64, DescriptionId>,
+        directories: &LazyCell<BTreeSet<PathBuf>, impl FnOnce() -> BTreeSet<PathBuf>>,
+    ) -> Result<Self> {
+        refuse_filter(&held.fd)?;
         let (found, kind) = (diagnose(kernel, held.file.ino())?, sys::option(&held.fd, SOL_SOCKET, SO_TYPE)?);
         let state = match found.peer {
             _ if found.state == LISTENING && found.queues[0] as usize != found.callers.len() => {
@@ -169,13 +204,15 @@ impl Socket {
         };
         let bytes = name_bytes(socket::getsockname(held.fd.as_raw_fd()).ok());
         let directory = held.holder.and_then(|(_, pid, _)| proc::link(pid, "cwd").ok()).unwrap_or_else(|| "/".into());
-        let file = directory
-            .join(OsStr::from_bytes(&bytes))
-            .metadata()
-            .ok()
-            .filter(|file| Some(file.ino() as u32) == found.file_inode);
-        let name =
-            (!bytes.is_empty()).then(|| Name { bytes, file: file.map(|file| ((&directory).into(), file.mode())) });
+        let path = std::path::Path::new(OsStr::from_bytes(&bytes));
+        let file_in = |directory: &PathBuf| {
+            let file = directory.join(path).metadata().ok()?;
+            (Some(file.ino() as u32) == found.file_inode).then(|| (directory.into(), file.mode()))
+        };
+        // The process may have changed its directory since it bound a relative name.
+        let may_be_elsewhere = found.file_inode.is_some() && path.is_relative();
+        let file = file_in(&directory).or_else(|| may_be_elsewhere.then(|| directories.iter().find_map(file_in))?);
+        let name = (!bytes.is_empty()).then_some(Name { bytes, file });
         let shut = [found.shutdown & 1 != 0, found.shutdown & 2 != 0];
         let is_lone = matches!(state, State::Widowed | State::Outside);
         let callers: Vec<_> = (found.callers.iter())
@@ -186,6 +223,7 @@ impl Socket {
             far_name: name_bytes(is_lone.then(|| socket::getpeername(held.fd.as_raw_fd()).ok()).flatten()),
             strangers: found.callers.len() - callers.len(),
             callers,
+            reset: state == State::Widowed && kind != SOCK_DGRAM && has_error(&held.fd),
             id: held.id,
             kind,
             name,
@@ -330,11 +368,13 @@ impl Resource for Sockets {
         held.socket_family() == Some(AF_UNIX)
     }
 
-    fn capture(held: &[&Held], _: &Table, _: &mut Capture) -> Result<Vec<Self>> {
+    fn capture(held: &[&Held], _: &Table, capture: &mut Capture) -> Result<Vec<Self>> {
         let kernel =
             sys::socket(AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG).context("cannot ask the kernel about Unix sockets")?;
         let ours = held.iter().map(|held| (held.file.ino(), held.id)).collect();
-        let mut sockets = each(held, |held| Socket::capture(held, &kernel, &ours))?;
+        let directories =
+            LazyCell::new(|| capture.tasks.keys().filter_map(|task| proc::link(*task, "cwd").ok()).collect());
+        let mut sockets = each(held, |held| Socket::capture(held, &kernel, &ours, &directories))?;
         let calling: HashSet<_> =
             sockets.iter().flat_map(|socket| &socket.callers).filter_map(|caller| caller.client).collect();
         sockets
@@ -410,6 +450,10 @@ impl Resource for Sockets {
                 self.get(*peer)
                     .map(|peer| peer.at_address(restore, |address| Ok(socket::connect(fd.as_raw_fd(), address)?)))
                     .transpose()?;
+            }
+            if socket.reset {
+                // Its far end is about to be closed with this unread.
+                sys::send(fd, &[0], &[], MSG_DONTWAIT).context("cannot reset a connection again")?;
             }
             socket.options.restore(fd);
             shut(fd, socket.shut[0], socket.shut[1]);
