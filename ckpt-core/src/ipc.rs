@@ -7,7 +7,7 @@ use crate::capture::Capture;
 use crate::contents::{ContentId, Kind, Origin};
 use crate::proc::{self, Memory};
 use crate::restore::Restore;
-use crate::types::{Bytes, Span};
+use crate::types::{Bytes, PAGE, Span};
 use anyhow::{Context, Result, ensure};
 use ckpt_abi::settings::{MESSAGE_QUEUE, SEMAPHORES, SHARED_MEMORY};
 use libc::*;
@@ -28,6 +28,9 @@ pub struct SystemV {
     status: Status,
     #[n(2)]
     holds: Holds,
+    /// For semaphores, whether any has been operated on. That is how programs tell that a set has been initialised.
+    #[cbor(n(3), default)]
+    used: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -72,6 +75,24 @@ impl Attached {
         // SAFETY: the kernel picks a free address.
         Errno::result(unsafe { shmat(id, std::ptr::null(), flags) } as i64).map(|address| Self(address as u64))
     }
+
+    /// The parts of a segment of `size` bytes that have been touched, since reading the rest would allocate it. Nothing
+    /// unless they add up to what the kernel counts: pages in swap, and huge ones, look untouched too.
+    fn touched(&self, id: i32, size: u64) -> Option<Vec<Span>> {
+        let mut states = vec![0u8; size.div_ceil(PAGE) as usize];
+        // SAFETY: there is a byte for each page of the segment.
+        Errno::result(unsafe { mincore(self.0 as *mut _, size as usize, states.as_mut_ptr()) }).ok()?;
+        let mut spans = Vec::new();
+        let pages = (0..).step_by(PAGE as usize).zip(states).filter(|(_, state)| state & 1 != 0);
+        pages.for_each(|(page, _)| crate::memory::extend(&mut spans, page));
+        let resident = spans.iter().map(|span| span.length()).sum();
+        let counted = std::fs::read_to_string("/proc/sysvipc/shm").ok()?.lines().any(|line| {
+            let column = |index| line.split_whitespace().nth(index)?.parse::<u64>().ok();
+            // The id, and the bytes in memory and in swap.
+            [1, 14, 15].map(column) == [id as u64, resident, 0].map(Some)
+        });
+        counted.then_some(spans)
+    }
 }
 
 impl Drop for Attached {
@@ -108,6 +129,32 @@ pub(crate) fn semaphore_values(id: i32) -> Option<Vec<u16>> {
     (unsafe { semctl(id, 0, GETALL, values.as_mut_ptr()) } == 0).then_some(values)
 }
 
+fn has_been_used(semaphores: i32) -> bool {
+    // SAFETY: the structure is plain integers, and is what the call fills in.
+    unsafe {
+        let mut status: semid_ds = std::mem::zeroed();
+        semctl(semaphores, 0, IPC_STAT, &mut status) == 0 && status.sem_otime != 0
+    }
+}
+
+/// Operates on the first semaphore, which has `value`, and leaves it as it is.
+fn mark_as_used(semaphores: i32, value: u16) -> nix::Result<()> {
+    let amounts = if value == 0 { [1, -1] } else { [-1, 1] };
+    let mut operations = amounts.map(|sem_op| sembuf { sem_num: 0, sem_op, sem_flg: IPC_NOWAIT as i16 });
+    // SAFETY: there are that many operations.
+    Errno::result(unsafe { semop(semaphores, operations.as_mut_ptr(), operations.len()) }).map(drop)
+}
+
+fn set_capacity(queue: i32, bytes: u64) -> nix::Result<()> {
+    // SAFETY: the structure is plain integers, and is what both calls take.
+    unsafe {
+        let mut status: msqid_ds = std::mem::zeroed();
+        Errno::result(msgctl(queue, IPC_STAT, &mut status))?;
+        status.msg_qbytes = bytes;
+        Errno::result(msgctl(queue, IPC_SET, &mut status)).map(drop)
+    }
+}
+
 /// Takes the first message, or with `MSG_COPY` copies the one at `index`.
 fn message(id: i32, index: i64, flags: i32, room: u64) -> nix::Result<Bytes> {
     let mut bytes = vec![0; TYPE_BYTES + room as usize];
@@ -133,7 +180,8 @@ pub fn capture(capture: &mut Capture) -> Result<(Vec<SystemV>, Vec<Attached>)> {
                 let segment =
                     Attached::new(id, SHM_RDONLY).with_context(|| format!("cannot read shared memory segment {id}"))?;
                 let (content, memory) = (capture.saver.content(Kind::Stored), Arc::new(Memory::open(Pid::this())?));
-                capture.saver.add(content, Origin::Mapping { memory, address: segment.0 }, &[Span::at(0, status.size)]);
+                let parts = segment.touched(id, status.size).unwrap_or_else(|| vec![Span::at(0, status.size)]);
+                capture.saver.add(content, Origin::Mapping { memory, address: segment.0 }, &parts);
                 attached.push(segment);
                 Holds::Memory(content)
             }
@@ -150,7 +198,8 @@ pub fn capture(capture: &mut Capture) -> Result<(Vec<SystemV>, Vec<Attached>)> {
                 )
             }
         };
-        objects.push(SystemV { ids: [capture.job.aliases(kind).known(id), id], status, holds });
+        let used = kind == SEMAPHORES && has_been_used(id);
+        objects.push(SystemV { ids: [capture.job.aliases(kind).known(id), id], status, holds, used });
     }
     Ok((objects, attached))
 }
@@ -203,7 +252,7 @@ impl SystemV {
                         shmctl(id, IPC_RMID, std::ptr::null_mut());
                     }
                 }
-                let end = size.next_multiple_of(crate::types::PAGE);
+                let end = size.next_multiple_of(PAGE);
                 restore.loader.read(*content, |offset, bytes| {
                     ensure!(offset + bytes.len() as u64 <= end, "the image has pages outside their segment");
                     memory.put(segment.0 + offset, bytes)
@@ -214,6 +263,7 @@ impl SystemV {
                 ensure!(values.len() as u64 == size, "the image lacks a semaphore");
                 // SAFETY: there is a value for each semaphore.
                 Errno::result(unsafe { semctl(id, 0, SETALL, values.as_ptr()) })?;
+                values.first().filter(|_| self.used).map(|first| mark_as_used(id, *first)).transpose()?;
             }
             Holds::Messages(messages) => {
                 while message(id, 0, MSG_NOERROR, 0).is_ok() {}
@@ -222,6 +272,9 @@ impl SystemV {
                     Errno::result(unsafe {
                         msgsnd(id, message.as_ptr().cast(), message.len() - TYPE_BYTES, IPC_NOWAIT)
                     })?;
+                }
+                if set_capacity(id, size).is_err() {
+                    restore.notes.push(format!("{} holds less than it did; kernel.msgmnb is lower here", self.name()));
                 }
             }
         }

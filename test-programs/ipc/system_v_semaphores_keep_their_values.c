@@ -7,6 +7,11 @@ static int set;
 
 static void add(int semaphore, int amount) { OK(semop(set, &(struct sembuf){semaphore, amount, 0}, 1)); }
 
+static bool has_been_used(void) {
+    struct semid_ds status;
+    return semctl(set, 0, IPC_STAT, &status) == 0 && status.sem_otime;
+}
+
 static void *wait_at_gate(void *unused) {
     add(GATE, -1);
     CHECK(over);
@@ -19,6 +24,7 @@ int main(void) {
     pthread_t waiter = spawn(wait_at_gate, 0);
     let_threads_block();
     while (next_stage()) {
+        CHECK(has_been_used());
         add(COUNTER, 1);
         CHECK(semctl(set, COUNTER, GETVAL) == 100 + stage && semget(shared_key(), 0, 0) == set);
     }

@@ -1,4 +1,5 @@
-/* One segment has a key. The other is already marked for removal, and lives only through its attachments. */
+/* One segment has a key. The other is already marked for removal, and lives only through its attachments. Most of
+ * that one is never touched, and takes no memory. */
 #include "stages.h"
 #include <sys/shm.h>
 
@@ -16,7 +17,7 @@ static void write_both(void) {
 }
 
 int main(void) {
-    int private = OK(shmget(IPC_PRIVATE, PAGE, 0600));
+    int private = OK(shmget(IPC_PRIVATE, 8 * MIB, 0600));
     doomed = shmat(private, NULL, 0);
     OK(shmctl(private, IPC_RMID, NULL));
     keyed = OK(shmget(shared_key(), MIB, IPC_CREAT | IPC_EXCL | 0600));
@@ -26,6 +27,8 @@ int main(void) {
     fill(doomed, PAGE, 0);
     while (next_stage()) {
         CHECK(holds(memory, MIB, stage - 1) && holds(doomed, PAGE, stage - 1));
+        unsigned char resident;
+        CHECK(mincore(doomed + 4 * MIB, PAGE, &resident) == 0 && !(resident & 1));
         step(child);
         CHECK(holds(memory, MIB, stage) && holds(doomed, PAGE, stage) && shmget(shared_key(), 0, 0) == keyed);
     }

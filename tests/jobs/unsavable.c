@@ -1,10 +1,13 @@
-/* unsavable userfaultfd|seccomp|connection|io_uring|code: takes on, in stage 1, something that no checkpoint can hold.
- * Stage 2 accepts the connection and stage 3 closes the userfaultfd; a filter stays for good. */
+/* unsavable userfaultfd|seccomp|connection|io_uring|code|several: takes on, in stage 1, something that no checkpoint
+ * can hold, or with `several` another in each stage. Stage 2 accepts the connection and stage 3 closes the userfaultfd;
+ * a seccomp filter stays for good. */
 #include "stages.h"
 #include <linux/filter.h>
 #include <linux/io_uring.h>
 #include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
+#include <pty.h>
+#include <sys/shm.h>
 
 #ifndef UFFD_USER_MODE_ONLY
 #define UFFD_USER_MODE_ONLY 1
@@ -61,10 +64,52 @@ static void make_directory_by_generated_code(void) {
     OK(((long (*)(const char *, int))memcpy(page + 101, code, sizeof code))("made", 0700));
 }
 
+static int master, written;
+
+static void *read_terminal_soon(void *unused) {
+    static char output[32 << 10];
+    usleep(200000);
+    read_fully(master, output, written);
+    return NULL;
+}
+
+static void take_on_another(void) {
+    static int fd, slave;
+    static char *segment, line[100];
+    static pthread_t reader;
+    if (stage == 1) {
+        fd = OK(open("/", O_RDONLY));
+        OK(fcntl(fd, F_NOTIFY, DN_RENAME));
+    } else if (stage == 2) {
+        struct sock_fprog filter = {1, &(struct sock_filter)BPF_STMT(BPF_RET | BPF_K, 0)};
+        close(fd);
+        fd = OK(socket(AF_INET, SOCK_DGRAM, 0));
+        OK(setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter));
+    } else if (stage == 3) {
+        int id = OK(shmget(IPC_PRIVATE, 2 * PAGE, 0600));
+        close(fd);
+        segment = shmat(id, NULL, 0);
+        OK(shmctl(id, IPC_RMID, NULL));
+        OK(munmap(segment, PAGE));
+    } else if (stage == 4) {
+        OK(munmap(segment + PAGE, PAGE));
+        OK(openpty(&master, &slave, NULL, NULL, NULL));
+        OK(fcntl(slave, F_SETFL, O_NONBLOCK));
+        for (int round = 0; round < 5; round++, usleep(10000))
+            for (int more; (more = write(slave, line, sizeof line)) > 0;)
+                written += more;
+        reader = spawn(read_terminal_soon, 0);
+    } else if (stage == 5) {
+        join(reader);
+    }
+}
+
 int main(int argc, char **argv) {
     int fd = -1;
     while (next_stage()) {
-        if (stage == 1 && !strcmp(argv[1], "seccomp"))
+        if (!strcmp(argv[1], "several"))
+            take_on_another();
+        else if (stage == 1 && !strcmp(argv[1], "seccomp"))
             install_filter();
         else if (stage == 1 && !strcmp(argv[1], "connection"))
             leave_caller_waiting();

@@ -23,11 +23,25 @@ impl AddressSpace {
         let whole_pages = |[start, end]: [u64; 2]| Span { start: start.next_multiple_of(PAGE), end: end / PAGE * PAGE };
         let excluded: Vec<Span> =
             excluded.into_iter().map(whole_pages).filter(|span| 0 < span.start && span.start < span.end).collect();
-        let mappings: Vec<_> = areas
+        let mappings: Vec<Mapping> = areas
             .iter()
             .filter(own)
             .map(|area| Mapping::capture(area, remote, &page_map, &excluded, capture))
             .collect::<Result<_>>()?;
+        // A segment is attached again as a whole, by its first piece.
+        let is_attached_at = |id, start| {
+            mappings
+                .iter()
+                .any(|first| first.span.start == start && first.backing == Backing::Segment { id, offset: 0 })
+        };
+        for mapping in &mappings {
+            if let Backing::Segment { id, offset } = mapping.backing {
+                ensure!(
+                    is_attached_at(id, mapping.span.start.wrapping_sub(offset)),
+                    "it maps shared memory segment {id} without its start, which cannot be saved"
+                );
+            }
+        }
 
         let probes = (1..16).map(|_| call!(SYS_pkey_alloc, 0, 0).may_fail());
         let free: Vec<u64> = remote.run(probes)?.iter().filter_map(|reply| reply.ok()).collect();
@@ -187,7 +201,9 @@ impl Mapping {
 fn untouched(area: &Area, remote: &Remote) -> Result<Vec<Span>> {
     const WORTH_ASKING: u64 = 1 << 20;
     let mut absent = Vec::new();
+    // Huge pages that only another process has touched look absent.
     if area.span.length() < WORTH_ASKING
+        || area.has("ht")
         || !["/dev/zero", "/memfd:", "/dev/shm/", "[anon_shmem"].iter().any(|name| area.named(name))
     {
         return Ok(absent);

@@ -6,7 +6,7 @@ mod pool;
 mod restore;
 mod vdso;
 
-pub(crate) use pages::PageMap;
+pub(crate) use pages::{PageMap, extend};
 pub use pool::Pool;
 pub use restore::Landing;
 pub use vdso::Vdso;

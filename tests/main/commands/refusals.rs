@@ -75,6 +75,20 @@ fn generated_code_that_changes_files_is_refused_by_name() {
 }
 
 #[test]
+fn rarer_things_are_refused_by_name_and_unharmed() {
+    let sandbox = Sandbox::with_program(UNSAVABLE);
+    let mut job = Job::protect(&sandbox, "-- ./job several");
+    for name in ["F_NOTIFY", "packet filter", "without its start"] {
+        job.advance();
+        sandbox.run("ckpt checkpoint ck").exits(1).says(name);
+    }
+    // A terminal is full for a moment, and the checkpoint waits for its reader.
+    job.advance();
+    job.checkpoint();
+    job.advance();
+}
+
+#[test]
 fn a_container_runtime_is_refused_at_launch() {
     Sandbox::new().run("ckpt-run -- apptainer exec image.sif true").exits(REFUSED).says("inside");
 }
