@@ -4,7 +4,7 @@ use crate::agent::Preload;
 use crate::arch::cpu::{self, Level};
 use crate::console::Console;
 use crate::contents::{Meter, Saver, Staging, parallel};
-use crate::descriptors::{self, Inherited, Table};
+use crate::descriptors::{self, Inherited, Relay, Table};
 use crate::files::{Files, Known, Role, Unsynced};
 use crate::freeze::{Freezer, Frozen, Member, describe};
 use crate::image::{Image, Surroundings};
@@ -19,7 +19,7 @@ use ckpt_abi::settings::{Alias, Aliases, TASK};
 use ckpt_storage::Writer;
 use nix::unistd::Pid;
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -47,6 +47,10 @@ pub struct Capture<'a, 'w> {
 }
 
 impl Job {
+    pub fn relays(&self) -> impl Iterator<Item = (i32, &Arc<Relay>)> {
+        self.inherited.iter().filter_map(|given| Some((given.number, given.relay.as_ref()?)))
+    }
+
     pub fn aliases(&self, kind: u64) -> Aliases<'_> {
         Aliases { table: &self.preload.aliases, kind }
     }
@@ -176,6 +180,8 @@ impl Checkpointer {
         company.prepared()?;
         let stopped_at = Instant::now();
         let frozen = self.freezer.freeze(job.keeper, &job.preload.settings)?;
+        let unended =
+            job.relays().map(|(number, relay)| Ok((number, relay.unended()?.into()))).collect::<Result<_>>()?;
         company.frozen(witness)?;
 
         let mut watching = lock(witness);
@@ -186,7 +192,7 @@ impl Checkpointer {
         saver.while_frozen(&mut staging)?;
         // Our copies of its descriptors would keep its pipes open and its locks held.
         drop(borrowed);
-        image.segment = segment;
+        (image.segment, image.unended) = (segment, unended);
         watching.begin(segment);
         image.shared_files = watching.journal.shared().map(BytePath::from).collect();
         // Until its first checkpoint, nothing hears of what a static or Go program writes.
@@ -220,7 +226,10 @@ impl Checkpointer {
         self.known.learn(&image.contents);
         let pause = if frozen.is_some() { stopped_at.elapsed() } else { pause };
         let committed = commit(writer, Taken { image, pause })?;
-        frozen.into_iter().for_each(Frozen::kill);
+        if let Some(frozen) = frozen {
+            job.relays().for_each(|(_, relay)| relay.forget());
+            frozen.kill();
+        }
         Ok(committed)
     }
 
@@ -246,6 +255,7 @@ impl Checkpointer {
 /// Gives the image without its files and contents, and what must be held until those have been read.
 fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl Sized + use<>)> {
     let job = capture.job;
+    capture.files.haunts = capture.witness.directories().into_keys().collect();
     let keeper = Fields::read(job.keeper, "status")?;
     let of_keeper = |key| keeper.number(key).map(|inner| job.known(inner));
     capture.tasks.insert(job.keeper, of_keeper("NSpid")?);
@@ -282,6 +292,7 @@ fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl S
     let processes = processes.collect::<Result<_>>()?;
     let (system_v, attached) = ipc::capture(capture)?;
     capture.files.forwarded(&job.inherited);
+    std::mem::take(&mut capture.witness.launchers_files).iter().for_each(|path| capture.files.written_for_job(path));
     capture.witness.enter_inputs(&mut capture.files);
     let scratch_directories = capture.witness.enter_scratch(&mut capture.files).iter().map(BytePath::from).collect();
 

@@ -46,6 +46,9 @@ pub struct Image {
     /// What the supervisor of a rank keeps of its own.
     #[n(10)]
     pub annex: Option<Bytes>,
+    /// For each standard stream, the start of a line that Slurm had yet to be given.
+    #[cbor(n(11), default)]
+    pub unended: Vec<(i32, Bytes)>,
 }
 
 /// What lay around the job.

@@ -17,6 +17,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Pid, execvpe, read, write};
 use std::ffi::{CString, OsStr, OsString};
 use std::io::Read;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -129,6 +130,10 @@ pub fn launch(
             fork(|| {
                 report(Pid::this().as_raw());
                 _ = read(&gate, &mut [0]);
+                for given in inherited.iter().filter(|given| given.relay.is_some()) {
+                    // SAFETY: nothing else in this process uses the number, and it is about to run the job.
+                    unsafe { libc::dup2(given.fd.as_raw_fd(), given.number) };
+                }
                 let ready = birthright.hand_over().and_then(|()| nix::sys::prctl::set_pdeathsig(Signal::SIGKILL));
                 let Err(error) = ready.and_then(|()| execvpe(&path, &words, &environment));
                 report(error as i32);

@@ -145,6 +145,10 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
     };
     let (keeper, keeper_pid) = rebuild::rebuild(spawned, &mut restore, &mut preload)?;
     observer.resuming(restore.notes)?;
+    for (number, line) in &image.unended {
+        let given = restore.inherited.iter().find(|given| given.number == *number);
+        _ = given.map(|given| nix::unistd::write(&given.fd, line));
+    }
     restore.remotes.drain().for_each(|(_, remote)| remote.release());
     let (top, cpu_level) = (restore.hosts[&image.surroundings.top], image.surroundings.cpu_level);
     Ok((Job { keeper: keeper_pid, top, inherited: restore.inherited, preload, cpu_level }, keeper))

@@ -37,6 +37,8 @@ pub struct Wedged;
 
 pub struct Conductor<'a> {
     pub hang_timeout: Option<Duration>,
+    /// Whether the job itself is a task whose output Slurm forwards.
+    pub is_relayed: bool,
     steps: &'a Steps,
     /// Fails when there is no point in waiting any longer.
     check: &'a (dyn Fn() -> Result<()> + Sync),
@@ -66,7 +68,16 @@ impl<'a> Conductor<'a> {
         check: &'a (dyn Fn() -> Result<()> + Sync),
         say: &'a (dyn Fn(&str) + Sync),
     ) -> Self {
-        Self { hang_timeout: None, steps, check, say, began: Instant::now(), job_began, state: Mutex::default() }
+        Self {
+            hang_timeout: None,
+            is_relayed: false,
+            steps,
+            check,
+            say,
+            began: Instant::now(),
+            job_began,
+            state: Mutex::default(),
+        }
     }
 
     pub fn order(&self, order: Order) {
@@ -272,14 +283,18 @@ impl Company for Conductor<'_> {
         let launchers: Vec<_> = board
             .steps
             .values()
-            .filter_map(|step| Some((step.processes?, step.is_far || step.name == "srun")))
+            .filter_map(|step| Some((step.processes?, step.is_far && step.name != "srun")))
             .collect();
         ensure!(board.steps.values().all(|step| step.awaited().is_none()), Busy("its ranks are ending".into()));
         drop(board);
         self.steps.inherit(witness);
+        if self.is_relayed {
+            streams::await_daemon(true)?;
+        }
         let mut written = BTreeSet::new();
         if !saved.is_empty() {
-            streams::await_launchers(&launchers)?;
+            let files = streams::await_launchers(&launchers)?;
+            lock(witness).launchers_files = files;
             doubtful.extend(lock(witness).doubtful_inputs(self.job_began));
         }
         if !doubtful.is_empty() {

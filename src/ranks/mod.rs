@@ -8,6 +8,7 @@ pub mod conductor;
 pub mod environment;
 mod foreign;
 pub mod hub;
+mod input;
 mod member;
 pub mod network;
 pub mod outside;
@@ -19,7 +20,7 @@ mod resume;
 pub mod runner;
 pub mod stand_in;
 pub mod steps;
-mod streams;
+pub mod streams;
 mod tree;
 
 use std::ffi::OsString;

@@ -2,9 +2,10 @@
 //! to its node's depot.
 
 use super::hub::spawn;
+use super::input::Input;
 use super::member::{CalledOff, Member, find_way};
 use super::protocol::{Failure, News, Order, Place, Plan, Report, Ticket};
-use super::streams::{self, Input};
+use super::streams;
 use super::tree::Way;
 use super::{environment, resume};
 use crate::job::owner::host;
@@ -112,8 +113,14 @@ pub fn supervise(
     let (mut witness, program) = (member.witness(), crate::job::find_program(file.as_ref()));
     program.iter().for_each(|program| witness.reading(program, false));
     let (command, cpu_level) = (Command { file, words, program: program.as_deref() }, member.ticket.job.cpu_level);
-    let (job, keeper) =
-        ckpt_restart::launch(command, cpu_level, &birthright, Inherited::all()?, member.preload(&notices)?, &notices)?;
+    let (job, keeper) = ckpt_restart::launch(
+        command,
+        cpu_level,
+        &birthright,
+        streams::relayed(Inherited::all()?)?,
+        member.preload(&notices)?,
+        &notices,
+    )?;
     _ = member.join().inspect_err(unprotected);
     member.announce(Vec::new());
     serve(member, Supervised { job, keeper, witness }, notices, input, Annex { channels, ..Annex::default() })
@@ -297,7 +304,7 @@ impl Company for Turn<'_> {
         if member.ranks > 1 && !member.hub.has_had_library() {
             super::foreign::refuse_in(self.rank.watch.job.keeper)?;
         }
-        streams::await_daemon()?;
+        streams::await_daemon(host() != member.ticket.node)?;
         let mut paths = lock(witness).doubtful_inputs(member.ticket.job.began).collect();
         let written = loop {
             match member.meet(Report { paths, ..Report::default() })? {

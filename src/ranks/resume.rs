@@ -2,10 +2,11 @@
 //! themselves, after all have verified their parts and before any opens a file.
 
 use super::environment;
+use super::input::Input;
 use super::member::{CalledOff, Member};
 use super::protocol::{Failure, News, Report, Resumption, Ticket};
 use super::rank::Annex;
-use super::streams::Input;
+use super::streams;
 use super::tree::Way;
 use crate::job::JobDir;
 use crate::levels::depot::Counter;
@@ -107,7 +108,7 @@ pub fn resume(
     let restored = opened.and_then(|(reader, mut image, mut annex)| {
         _ = debugs.then(|| image.stop_leaves());
         let input = Input::interpose(annex.input.take().map(|(bytes, has_ended)| (bytes.0, has_ended)))?;
-        let mut inherited = Inherited::all()?;
+        let mut inherited = streams::relayed(Inherited::all()?)?;
         for given in &mut inherited {
             given.number = numbers
                 .iter()

@@ -88,7 +88,20 @@ impl Commission {
             environment::append(variables, "SLURM_EXPORT_ENV", ",", "LD_PRELOAD".as_ref());
         }
         // What `srun` has written to files of its own must not be lost.
-        variables.extend(self.resumed_ranks.map(|_| ("SLURM_OPEN_MODE".into(), "a".into())));
+        if self.resumed_ranks.is_some() {
+            variables.insert("SLURM_OPEN_MODE".into(), "a".into());
+            for place in 1..call.words.len() {
+                let word = |back: usize| call.words[place - back].as_os_str().as_bytes();
+                if word(0).starts_with(b"--open-mode=") {
+                    call.words[place] = "--open-mode=append".into();
+                } else if word(1) == b"--open-mode" {
+                    call.words[place] = "append".into();
+                }
+            }
+        }
+        // With Slurm's own choice, ranks may leave Open MPI's `MPI_Init` before a slow one is ready for messages, which
+        // then crashes it.
+        variables.entry("SLURM_PMIX_FENCE".into()).or_insert("ring".into());
     }
 }
 

@@ -174,7 +174,7 @@ impl<'a> Attempt<'a> {
             command,
             run.cpu,
             &self.birthright,
-            self.place.outlets.inherited()?,
+            self.place.outlets.for_job()?,
             preload,
             &self.sockets.notices,
         )?;

@@ -4,7 +4,8 @@
 
 use super::pipeline::{self, Reader};
 use crate::batch::Line;
-use crate::ranks::environment;
+use crate::ranks::streams::{self, is_launcher};
+use crate::ranks::{environment, outside};
 use anyhow::Result;
 use ckpt_core::descriptors::{Inherited, Outlet};
 use ckpt_core::proc::{self, Fields};
@@ -18,11 +19,6 @@ pub struct Outlets {
     pub files: [Option<Outlet>; 2],
     /// Whether the output feeds something that a requeue would start afresh, and that no checkpoint can make up for.
     pub is_forgetful: bool,
-}
-
-fn is_launcher(process: &Pid) -> bool {
-    proc::read(*process, "cmdline")
-        .is_ok_and(|words| words.split(|byte| *byte == 0).next().is_some_and(ckpt_abi::mpi::is_launcher))
 }
 
 /// The file that a process writes to through this descriptor.
@@ -40,14 +36,15 @@ fn is_as_launched(number: i32) -> bool {
         |process: &Pid| proc::read(*process, "environ").is_ok_and(|entries| environment::marks_task(&entries));
     proc::ancestors(Pid::this())
         .take_while(is_task)
-        .all(|process| is_launcher(&process) || inode(process) == inode(Pid::this()))
+        .all(|process| is_launcher(process) || inode(process) == inode(Pid::this()))
 }
 
 impl Outlets {
     pub fn find(line: Option<&Line>) -> Self {
         let (is_task, shell) = (line.is_some_and(|line| line.allocation.is_task), line.and_then(Line::shell));
         let is_launched = is_task || environment::mpi_place().is_some();
-        let launcher = is_launched.then(|| proc::ancestors(Pid::this()).filter(is_launcher).last()).flatten();
+        let launcher =
+            is_launched.then(|| proc::ancestors(Pid::this()).filter(|process| is_launcher(*process)).last()).flatten();
         let forwarded = LazyCell::new(|| {
             line.filter(|_| is_task).map(|line| line.scheduler.task_outputs(&line.allocation)).unwrap_or_default()
         });
@@ -87,5 +84,10 @@ impl Outlets {
             given.outlet = self.files[given.number as usize - 1].clone();
         }
         Ok(inherited)
+    }
+
+    /// The same as a job gets it. If that is a launcher's stand-in, rank 0 has a supervisor of its own.
+    pub fn for_job(&self) -> Result<Vec<Inherited>> {
+        if outside::rank().is_some() { self.inherited() } else { streams::relayed(self.inherited()?) }
     }
 }

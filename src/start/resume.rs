@@ -207,7 +207,7 @@ impl Resume {
         let mut witness = attempt.witness(&record);
         let source = Source { image: &image, reader: &reader, history, map, died: attempt.lease.died() };
         let (inherited, preload, aside) =
-            (attempt.place.outlets.inherited()?, attempt.preload(&record)?, Aside::new(dir.kept(record.attempts)));
+            (attempt.place.outlets.for_job()?, attempt.preload(&record)?, Aside::new(dir.kept(record.attempts)));
         let setting = Setting {
             inherited,
             preload,

@@ -40,6 +40,7 @@ impl Supervisor {
         );
         let mut conductor = Conductor::new(&steps, self.record.began, &check, &say);
         conductor.hang_timeout = self.record.course.hang_timeout.filter(|_| !self.debugs);
+        conductor.is_relayed = watch.job.relays().next().is_some();
         let (mut busy_since, mut delay, mut avoids_local) = (None, Duration::from_millis(2), false);
         let mut pause = PAUSES[0];
         loop {

@@ -91,7 +91,14 @@ impl Watch {
         spawn("starts", move || new_code::follow_starts(started, &hooking))?;
         spawn("notices", move || notices::serve(&notices, &starts, &hearing))?;
         spawn("signals", move || signals::relay(&relaying))?;
-        spawn("keeper", move || _ = waiting.events.send(Event::Ended(waiting.keeper.wait())))?;
+        for relay in watch.job.relays().map(|(_, relay)| relay.clone()) {
+            spawn("output", move || relay.run())?;
+        }
+        spawn("keeper", move || {
+            let status = waiting.keeper.wait();
+            waiting.job.relays().for_each(|(_, relay)| relay.flush());
+            _ = waiting.events.send(Event::Ended(status));
+        })?;
         Ok(watch)
     }
 

@@ -119,7 +119,7 @@ fn srun_outside_twice(_: &Cluster, sandbox: &Sandbox) {
         "step",
         r#"[ "$PMIX_RANK" != 0 ] || { echo $ROUND >> rounds; echo round $ROUND; }; [ $ROUND != 2 ] || exec ./job"#,
     );
-    let script = "for round in 1 2 3; do ROUND=$round srun --mpi pmix ckpt-run --stop-after 15s -- ./step; done";
+    let script = "for round in 1 2 3; do ROUND=$round SLURM_PMIX_FENCE=ring srun --mpi pmix ckpt-run --stop-after 15s -- ./step; done";
     let mut batch = Batch::submit(sandbox, &format!("{WIDE} --nodes 2 --ntasks 3 --output log"), script);
     batch.continues(1);
     batch.finish();

@@ -14,5 +14,6 @@ mod hooks;
 mod limit;
 mod losses;
 mod moves;
+mod output;
 mod recipes;
 mod workflows;

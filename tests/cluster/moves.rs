@@ -7,6 +7,9 @@ use crate::harness::{Job, Mpi, on_each_mpi, protected};
 
 on_each_mpi!(srun_inside, srun_outside, mpirun_inside);
 
+/// For an `srun` that stands outside; see docs/mpi.md.
+const FENCE: &str = "SLURM_PMIX_FENCE=ring";
+
 fn srun(mpi: Mpi, nodes: &str) -> String {
     let interface = match mpi {
         Mpi::Mpich => "pmi2",
@@ -43,7 +46,7 @@ fn srun_inside(mpi: Mpi) {
 
 fn srun_outside(mpi: Mpi) {
     let cluster = Cluster::boot(mpi);
-    let line = format!("{} {}", srun(mpi, "n1,n2"), protected("./job"));
+    let line = format!("{FENCE} {} {}", srun(mpi, "n1,n2"), protected("./job"));
     let mut job = Job::start(&cluster.sandbox, &line);
     cluster.check_nodes("n1,n2");
     cluster.lose_work(&mut job);

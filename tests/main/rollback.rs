@@ -7,6 +7,7 @@ programs! {
     changes_by_own_instructions_are_undone,
     changes_through_an_io_uring_are_undone,
     created_files_can_be_created_again,
+    files_that_are_left_another_name_keep_it,
     nameless_files_keep_their_contents,
     removed_files_come_back,
     renamed_and_rewritten_files_are_put_back,

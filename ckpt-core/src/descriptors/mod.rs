@@ -14,6 +14,7 @@ mod netlink;
 mod path;
 mod pidfd;
 mod pipe;
+mod relay;
 mod signalfd;
 mod socket;
 mod stream;
@@ -23,6 +24,7 @@ mod timerfd;
 mod unix;
 
 pub use io_uring::{Rings, ring_queue};
+pub use relay::Relay;
 pub use stream::{Inherited, Outlet};
 pub use table::{Descriptor, Descriptors, Held, Table};
 

@@ -1,6 +1,6 @@
 //! The descriptors that the job was given: its standard streams, and any other pipe, socket or terminal.
 
-use super::{DescriptionId, Held, Made, Resource, Table, each};
+use super::{DescriptionId, Held, Made, Relay, Resource, Table, each};
 use crate::capture::Capture;
 use crate::files::{FileId, Role, Stamp, open_own};
 use crate::image::Image;
@@ -14,9 +14,10 @@ use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::unistd::{AccessFlags, Pid, Whence, access, geteuid, lseek};
 use std::fs::{self, Metadata};
 use std::io::IsTerminal;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 /// A descriptor that the job gets from whoever starts it.
 pub struct Inherited {
@@ -25,6 +26,7 @@ pub struct Inherited {
     /// Whether it came in append mode, which means that others may write to it. `make` turns that mode on for itself.
     appends: bool,
     pub outlet: Option<Outlet>,
+    pub relay: Option<Arc<Relay>>,
     /// For a regular file that is not appended to: its offset and its state when it was given.
     pub(crate) start: Option<(u64, Stamp)>,
     /// For one that is: its length then.
@@ -51,9 +53,28 @@ impl Inherited {
             let start = file
                 .filter(|_| !appends)
                 .and_then(|file| Some((lseek(fd, 0, Whence::SeekCur).ok()? as u64, Stamp::of(&file))));
-            Some(fd.try_clone_to_owned().map(|fd| Self { number, fd, appends, outlet: None, start, appended_at }))
+            Some(fd.try_clone_to_owned().map(|fd| Self {
+                number,
+                fd,
+                appends,
+                outlet: None,
+                relay: None,
+                start,
+                appended_at,
+            }))
         });
         Ok(inherited.collect::<Result<_, _>>()?)
+    }
+
+    pub fn interpose_relay(&mut self) -> Result<()> {
+        let (relay, inlet) = Relay::to(self.fd.try_clone()?)?;
+        (self.relay, self.fd) = (Some(Arc::new(relay)), inlet);
+        Ok(())
+    }
+
+    /// Where what the job writes ends up.
+    pub(crate) fn sink(&self) -> BorrowedFd<'_> {
+        self.relay.as_ref().map_or(self.fd.as_fd(), |relay| relay.sink())
     }
 
     fn metadata(&self) -> Option<Metadata> {
@@ -167,6 +188,7 @@ impl Resource for Stream {
                 fd: fd.try_clone()?,
                 appends,
                 outlet: None,
+                relay: None,
                 start: None,
                 appended_at: None,
             });

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, Metadata};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -70,21 +70,23 @@ struct Usage {
 pub struct Files {
     usages: Vec<Usage>,
     by_inode: HashMap<(u64, u64), FileId>,
+    /// Directories in which the job may have given a file another name.
+    pub haunts: Vec<PathBuf>,
 }
 
-/// The path that a link in `/proc` gives, if the file can still be found by it or by another name beside it.
-fn name_of(link: &Path, inode: u64) -> Option<(PathBuf, Metadata)> {
-    let found =
-        |path: PathBuf| path.symlink_metadata().ok().filter(|file| file.ino() == inode).map(|file| (path, file));
-    // NFS gives a removed file that is still open a name of this kind.
-    let hidden = link.file_name().is_some_and(|name| name.as_bytes().starts_with(b".nfs"));
-    // `sem_open` maps a file under one name, and then gives it another.
-    let renamed = || {
-        fs::read_dir(link.parent().filter(|dir| *dir == Path::new("/dev/shm"))?)
-            .ok()?
-            .find_map(|entry| found(entry.ok()?.path()))
+/// The path that a link in `/proc` gives, if the file can still be found by it, or else its name in one of `others`.
+/// Programs link a file under a new name, and remove the one that they have opened.
+fn name_of<'a>(link: &Path, inode: u64, others: impl Iterator<Item = &'a Path>) -> Option<(PathBuf, Metadata)> {
+    let found = |path: PathBuf| {
+        // NFS gives a removed file that is still open a name of this kind.
+        let is_hidden = path.file_name().is_some_and(|name| name.as_bytes().starts_with(b".nfs"));
+        path.symlink_metadata().ok().filter(|file| file.ino() == inode && !is_hidden).map(|file| (path, file))
     };
-    found(link.to_owned()).filter(|_| !hidden).or_else(renamed)
+    let entries = others.flat_map(fs::read_dir).flatten().flatten();
+    [link.to_owned()]
+        .into_iter()
+        .chain(entries.filter(|entry| entry.ino() == inode).map(|entry| entry.path()))
+        .find_map(found)
 }
 
 fn without_deleted(link: &Path) -> PathBuf {
@@ -116,7 +118,9 @@ impl Files {
     pub fn opened(&mut self, fd: impl AsFd, flags: i32) -> Result<FileId> {
         let reach = proc::own(&fd);
         let (link, file) = (fs::read_link(&reach)?, fs::metadata(&reach)?);
-        let name = name_of(&link, file.ino()).map(|(name, _)| name);
+        let has_it = |dir: &&Path| file.nlink() > 0 && dir.metadata().is_ok_and(|dir| dir.dev() == file.dev());
+        let others = link.parent().into_iter().chain(self.haunts.iter().map(PathBuf::as_path)).filter(has_it);
+        let name = name_of(&link, file.ino(), others).map(|(name, _)| name);
         let (id, usage) = self.enter_named(name.as_deref().unwrap_or(&without_deleted(&link)), &file);
         let access = if flags & libc::O_PATH != 0 { libc::O_RDONLY } else { flags & libc::O_ACCMODE };
         let (writes, appends) = (access != libc::O_RDONLY, flags & libc::O_APPEND != 0);
@@ -151,6 +155,13 @@ impl Files {
         }
     }
 
+    /// Enters a file that a launcher has opened for the job's output, as one that the job appends to.
+    pub fn written_for_job(&mut self, path: &Path) {
+        if let Some(file) = path.metadata().ok().filter(|file| self.find(file).is_none()) {
+            self.enter_named(path, &file).1.writes = true;
+        }
+    }
+
     /// Enters a file that is mapped. Gives nothing if it is a device. `visible` tells which of the mapping's addresses
     /// show the file's own bytes.
     pub fn mapped(
@@ -167,7 +178,10 @@ impl Files {
                 let escaped = area.name.as_os_str().as_bytes().contains(&b'\\');
                 let link =
                     if escaped { proc::link(task, &format!("map_files/{}", area.span))? } else { area.name.clone() };
-                let id = match name_of(&link, area.inode) {
+                // The kernel gives shared memory that has no file a name in one of these.
+                let beside =
+                    link.parent().filter(|dir| area.shared && ![Path::new("/"), Path::new("/dev")].contains(dir));
+                let id = match name_of(&link, area.inode, beside.into_iter()) {
                     Some((_, file)) if !file.is_file() => return Ok(None),
                     Some((path, file)) => self.enter_named(&path, &file).0,
                     None => {

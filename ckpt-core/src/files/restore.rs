@@ -61,7 +61,7 @@ impl File {
     /// For such a file, which has been truncated. It is left alone if the output now goes elsewhere.
     fn refill(&self, path: &Path, streams: &[Inherited], loader: Loader) -> Result<()> {
         let way = streams.iter().find_map(|stream| match &stream.outlet {
-            Some(outlet) => (outlet.path == path).then(|| (!outlet.appends).then(|| stream.fd.as_fd())),
+            Some(outlet) => (outlet.path == path).then(|| (!outlet.appends).then(|| stream.sink())),
             None => (stream.number > 0 && stream.is_file(path) == Some(true)).then(|| Some(stream.fd.as_fd())),
         });
         way.filter(|_| self.is_stored(loader)).map_or(Ok(()), |through| refill(self, path, through, loader))
@@ -314,6 +314,10 @@ fn stand_in(saved: &File, path: &Path, root: &Path, loader: Loader) -> Result<fs
     };
     file.set_len(saved.stamp.size)?;
     loader.write_to(saved.content.context("it was not stored")?, &file, saved.stamp.size)?;
+    if saved.role == Role::Deleted {
+        // It is opened again through `/proc`.
+        file.set_permissions(fs::Permissions::from_mode(saved.mode | 0o600))?;
+    }
     Ok(file)
 }
 

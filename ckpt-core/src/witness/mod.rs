@@ -31,6 +31,8 @@ pub struct Witness {
     pub node_journal: Option<Recorder>,
     /// Whether other supervisors watch other parts of the job.
     pub has_company: bool,
+    /// The files that launchers are writing the job's output to, for the checkpoint that is under way.
+    pub launchers_files: Vec<PathBuf>,
     /// The job's working directory, by its real name and by the shell's.
     home: PathBuf,
     logical_home: PathBuf,
@@ -59,6 +61,7 @@ impl Witness {
             journal,
             node_journal: None,
             has_company: false,
+            launchers_files: Vec::new(),
             home: home.to_owned(),
             logical_home: logical_name(home),
             checkpoints: checkpoints.to_owned(),

@@ -1,13 +1,14 @@
 //! The standard streams that a launcher forwards.
 
 use super::RING;
-use crate::harness::{Job, Mpi, lose_work, on_each_mpi, protected};
+use crate::harness::{Job, Mpi, Sandbox, lose_work, on_each_mpi, protected};
 
 on_each_mpi!(
     forwarded_output_has_each_line_once,
     resuming_mends_a_truncated_output,
     an_outer_launcher_s_output_is_mended_too,
-    forwarded_input_continues
+    forwarded_input_continues,
+    files_that_the_launcher_would_empty_are_refused
 );
 
 fn forwarded_output_has_each_line_once(mpi: Mpi) {
@@ -55,4 +56,13 @@ fn forwarded_input_continues(mpi: Mpi) {
     lose_work(&mut job, 2);
     job.finish_with(&line);
     assert_eq!(sandbox.read("lines"), LINES.to_string());
+}
+
+fn files_that_the_launcher_would_empty_are_refused(mpi: Mpi) {
+    let sandbox = Sandbox::new();
+    let option = if matches!(mpi, Mpi::Mpich) { "-outfile-pattern said" } else { "--output-filename said" };
+    let launch = format!("{} {option} sh -c 'echo word; exec sleep 600'", mpi.launcher(1));
+    let mut job = sandbox.start(&protected(&launch));
+    job.until("it has spoken", |_| sandbox.run("grep -r word said").status == 0);
+    sandbox.run("ckpt checkpoint ck").exits(1).says("/said").says("would empty it");
 }
