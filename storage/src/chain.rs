@@ -68,6 +68,10 @@ impl Supply for Chain {
         Box::new(Taps { chain: self, taps: self.sources.iter().map(|_| None).collect() })
     }
 
+    fn locate(&self, id: ChunkId) -> Option<(&std::fs::File, u64, Entry)> {
+        self.supplies().flatten().find(|supply| supply.entry(id).is_some())?.locate(id)
+    }
+
     fn prefetch(&self) {
         self.supplies.iter().filter_map(OnceLock::get).flatten().for_each(|supply| supply.prefetch());
     }

@@ -57,6 +57,13 @@ impl Supply for Holding {
         Box::new(Fetcher::new(&self.store, &self.catalog, &self.open))
     }
 
+    fn locate(&self, id: ChunkId) -> Option<(&std::fs::File, u64, Entry)> {
+        let Place { pack, slot } = self.catalog.find(id)?;
+        let input =
+            self.open.iter().find(|input| input.path.as_os_str() == self.catalog.packs[*pack].path.as_os_str())?;
+        Some((&input.file, slot.offset, slot.entry))
+    }
+
     /// Asking for the data outright, with `POSIX_FADV_WILLNEED`, makes a cold restart slower.
     fn prefetch(&self) {
         for input in &self.open {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use crate::chain::{Chain, find_manifest};
 use crate::codec::Decoder;
 use crate::manifest::MAX_BODY_BYTES;
-use crate::{Access, ChunkId, Entry, Error, Label, Result, Sources, Supply, Tap};
+use crate::{Access, ChunkId, Entry, Error, Inflow, Label, Result, Sources, Supply, Tap};
 
 /// An open part. It owns no thread and no lock, and keeps working in a child after `fork`.
 pub struct Reader {
@@ -60,7 +60,18 @@ impl Reader {
 
     /// The means for one thread to read chunks.
     pub fn lane(&self) -> ReadLane<'_> {
-        ReadLane { reader: self, tap: self.chain.tap(), opener: Opener::new(&self.access) }
+        ReadLane {
+            reader: self,
+            tap: self.chain.tap(),
+            opener: Opener::new(&self.access),
+            inflow: None,
+            sealed: Vec::new(),
+        }
+    }
+
+    /// For so many `lanes`, which will ask for all these chunks in about this order.
+    pub fn inflow(&self, mut ids: impl Iterator<Item = ChunkId>, lanes: usize) -> Inflow {
+        Inflow::plan(&self.chain, &mut ids, lanes)
     }
 }
 
@@ -81,6 +92,10 @@ impl<'a> Opener<'a> {
             Some(key) => key.open(&entry.context(), stored).ok_or("has been changed by someone who lacks the key")?,
             None => stored,
         };
+        self.decode(entry, encoded, out)
+    }
+
+    fn decode(&mut self, entry: &Entry, encoded: &[u8], out: &mut [u8]) -> std::result::Result<(), &'static str> {
         let decoded = (entry.plain_len as usize == out.len())
             .then(|| self.decoder.get_or_insert_with(Decoder::new).decode(encoded, out));
         decoded.flatten().ok_or("cannot be decoded")
@@ -92,13 +107,29 @@ pub struct ReadLane<'a> {
     reader: &'a Reader,
     tap: Box<dyn Tap + 'a>,
     opener: Opener<'a>,
+    inflow: Option<&'a Inflow>,
+    /// Decrypting needs a copy of its own.
+    sealed: Vec<u8>,
 }
 
-impl ReadLane<'_> {
+impl<'a> ReadLane<'a> {
+    #[allow(missing_docs)]
+    pub fn fed_by(self, inflow: &'a Inflow) -> Self {
+        Self { inflow: Some(inflow), ..self }
+    }
+
     /// Verifies a chunk and decodes it into `out`, which has its exact length. After an error, `out` holds anything.
     pub fn get(&mut self, id: ChunkId, out: &mut [u8]) -> Result<()> {
         if self.reader.chain.entry(id).is_none_or(|entry| entry.plain_len as usize != out.len()) {
             return Err(Error::NoChunk { path: self.reader.path.clone(), id, len: out.len() });
+        }
+        let Self { opener, sealed, .. } = self;
+        let open = |entry: &Entry, stored: &[u8]| match opener.access.key {
+            None => opener.decode(entry, stored, out).ok(),
+            Some(_) => (stored.clone_into(sealed), opener.open(entry, sealed, out).ok()).1,
+        };
+        if self.inflow.and_then(|inflow| inflow.with_chunk(id, open)).is_some() {
+            return Ok(());
         }
         self.tap.read(id, None, &mut |entry, stored| self.opener.open(entry, stored, out))
     }

@@ -29,6 +29,10 @@ pub trait Supply: Send + Sync {
     fn tap(&self) -> Box<dyn Tap + '_>;
     /// Reading is about to begin.
     fn prefetch(&self) {}
+    /// The file and the offset of the copy that is tried first, if that file is open.
+    fn locate(&self, _: ChunkId) -> Option<(&std::fs::File, u64, Entry)> {
+        None
+    }
 }
 
 /// Is given stored bytes that match their checksum, and may change them. It says what is wrong with them, if anything.

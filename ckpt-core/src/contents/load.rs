@@ -5,10 +5,13 @@ use super::save::read_window;
 use super::{Buffer, Content, ContentId, Extent, Kind, Meter, Window, parallel};
 use crate::types::{HUGE_PAGE, Span};
 use anyhow::{Context, Result};
-use ckpt_storage::Reader;
+use ckpt_storage::{Inflow, Reader};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
+
+/// Smaller processes come in numbers, and read the same chunks, so they are better served by the page cache.
+const LARGE: u64 = 16 << 20;
 
 /// The contents of one checkpoint.
 #[derive(Clone, Copy)]
@@ -91,12 +94,13 @@ pub unsafe fn load_in_place(loader: Loader, targets: &[(&Content, u64, bool)], w
     let work = targets.iter().flat_map(|(content, shift, huge)| batches(content).map(|batch| (batch, *shift, *huge)));
     let (work, pager): (Vec<_>, _) = (work.collect(), Pager::new(!wants_huge));
     let bytes: u64 = targets.iter().map(|(content, ..)| content.bytes()).sum();
-    // One waits for the disk.
-    let threads = (parallel::cores() + 1).min((bytes / HUGE_PAGE) as usize);
+    let threads = (parallel::cores() + Inflow::READS).min((bytes / HUGE_PAGE) as usize);
+    let chunks = work.iter().filter(|_| bytes >= LARGE).flat_map(|(batch, ..)| *batch).map(|extent| extent.chunk);
+    let inflow = loader.reader.inflow(chunks, threads);
     parallel::each(
         work.into_iter(),
         threads,
-        || (loader.reader.lane(), Vec::new()),
+        || (loader.reader.lane().fed_by(&inflow), Vec::new()),
         |(lane, buffer), (batch, shift, huge)| {
             let runs = batch.iter().flat_map(|extent| extent.window.runs());
             let spans = Span::merged(
