@@ -29,8 +29,8 @@ const SHAPES: [(&str, [usize; 2]); 8] = [
     ("files", [10_000, 100_000]),
     ("ranks", [3, 32]),
 ];
-const OF_A_JOB: [&str; 6] =
-    ["checkpoint, ms", "changes, ms", "next checkpoint, ms", "its pause, ms", "restart, ms", "supervisor, MiB"];
+const OF_A_JOB: [&str; 7] =
+    ["checkpoint, ms", "changes, ms", "second, ms", "fourth, ms", "its pause, ms", "restart, ms", "supervisor, MiB"];
 const COMMANDS: [&str; 8] = ["checkpoint", "list", "status", "verify", "flush", "report", "restart", "prune"];
 
 fn milliseconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
@@ -67,14 +67,24 @@ fn restart() -> Result<f64> {
 fn job(shape: &str, count: usize) -> Result<Vec<f64>> {
     let mut job = launch(shape, count, &[])?;
     let (first, changes) = (ckpt(&["checkpoint"])?.1, milliseconds(|| job.ask(Request::Touch))?.1);
-    let (report, next) = ckpt(&["checkpoint"])?;
+    let second = ckpt(&["checkpoint"])?.1;
+    job.ask(Request::Touch).and_then(|_| ckpt(&["checkpoint"])).and_then(|_| job.ask(Request::Touch))?;
+    let (report, fourth) = ckpt(&["checkpoint"])?;
     let status = fs::read_to_string(format!("/proc/{}/status", job.pid()))?;
     let peak =
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
     job.ask(Request::Touch)?;
     drop(job);
     let pause = report["pause_seconds"].as_f64().context("the report has no pause")?;
-    Ok(vec![first, changes, next, pause * 1e3, restart()?, peak.context("the supervisor has ended")? / 1024.0])
+    Ok(vec![
+        first,
+        changes,
+        second,
+        fourth,
+        pause * 1e3,
+        restart()?,
+        peak.context("the supervisor has ended")? / 1024.0,
+    ])
 }
 
 fn history(count: usize) -> Result<Vec<f64>> {

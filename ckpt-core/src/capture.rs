@@ -8,6 +8,7 @@ use crate::descriptors::{self, Inherited, Relay, Table};
 use crate::files::{Files, Known, Role, Unsynced};
 use crate::freeze::{Freezer, Frozen, Member, describe};
 use crate::image::{Image, Surroundings};
+use crate::memory::Tracker;
 use crate::proc::{self, Fields};
 use crate::process::{Process, threads};
 use crate::remote::room;
@@ -44,6 +45,9 @@ pub struct Capture<'a, 'w> {
     pub files: Files,
     /// The id by which the job knows each of its processes and threads.
     pub tasks: HashMap<Pid, TaskId>,
+    /// What earlier checkpoints know of each process's memory, and what this one will.
+    pub tracker: &'a mut Tracker,
+    pub tracking: Tracker,
 }
 
 impl Job {
@@ -132,6 +136,7 @@ pub struct Occasion<'a> {
 pub struct Checkpointer {
     freezer: Freezer,
     known: Known,
+    tracker: Tracker,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -174,7 +179,11 @@ impl Checkpointer {
         commit: impl FnOnce(Writer, Taken) -> Result<T>,
     ) -> Result<T> {
         let sharers = company.sharers();
-        let mut staging = if then == Then::RunOn { Staging::for_job(job.keeper, sharers) } else { Staging::default() };
+        let mut staging = if then == Then::RunOn {
+            Staging::for_job(job.keeper, sharers, self.tracker.steady_bytes())
+        } else {
+            Staging::default()
+        };
         let (mut saver, mut unsynced) = (Saver::new(&writer, meter), Unsynced::default());
         job.preload.begin_journalling()?;
         company.prepared()?;
@@ -185,10 +194,18 @@ impl Checkpointer {
         company.frozen(witness)?;
 
         let mut watching = lock(witness);
-        let mut capture =
-            Capture { job, witness: &mut watching, saver: &mut saver, files: Files::default(), tasks: HashMap::new() };
+        let mut capture = Capture {
+            job,
+            witness: &mut watching,
+            saver: &mut saver,
+            files: Files::default(),
+            tasks: HashMap::new(),
+            tracker: &mut self.tracker,
+            tracking: Tracker::default(),
+        };
         let (mut image, borrowed) = describe_job(&frozen, &mut capture)?;
-        image.files = capture.files.finish(&mut saver, &mut self.known, &mut unsynced);
+        let Capture { files, tracking, .. } = capture;
+        image.files = files.finish(&mut saver, &mut self.known, &mut unsynced);
         saver.while_frozen(&mut staging)?;
         // Our copies of its descriptors would keep its pipes open and its locks held.
         drop(borrowed);
@@ -224,6 +241,7 @@ impl Checkpointer {
         });
         image.contents = stored.inspect_err(|_| lock(witness).still_unsynced(written))?;
         self.known.learn(&image.contents);
+        self.tracker = tracking.learn(&image.contents);
         let pause = if frozen.is_some() { stopped_at.elapsed() } else { pause };
         let committed = commit(writer, Taken { image, pause })?;
         if let Some(frozen) = frozen {
@@ -237,7 +255,15 @@ impl Checkpointer {
     pub fn remains(&mut self, job: &Job, witness: &mut Witness, writer: &Writer) -> Result<Image> {
         let (meter, mut unsynced) = (Meter::default(), Unsynced::default());
         let mut saver = Saver::new(writer, &meter);
-        let mut capture = Capture { job, witness, saver: &mut saver, files: Files::default(), tasks: HashMap::new() };
+        let mut capture = Capture {
+            job,
+            witness,
+            saver: &mut saver,
+            files: Files::default(),
+            tasks: HashMap::new(),
+            tracker: &mut self.tracker,
+            tracking: Tracker::default(),
+        };
         let table = Table::new(&job.inherited)?;
         let (descriptions, objects) = descriptors::capture(&table, &mut capture)?;
         capture.files.forwarded(&job.inherited);

@@ -44,3 +44,18 @@ fn a_restart_says_when_it_leaves_the_stack_less_room() {
     let restart = job.finish_with("prlimit --stack=8000000 setarch -R ckpt restart ck");
     restart.says("`ulimit -s` was higher").says("less room to grow");
 }
+
+/// Memory is protected at the third checkpoint that finds it, and the fourth relies on that.
+#[test]
+fn every_kind_of_change_to_steady_memory_is_saved() {
+    let sandbox = Sandbox::with_program("tests/jobs/steady.c");
+    let mut job = Job::protect(&sandbox, "-- ./job");
+    for _ in 0..3 {
+        job.checkpoint();
+    }
+    job.advance();
+    job.checkpoint();
+    job.advance();
+    job.stop();
+    job.finish();
+}

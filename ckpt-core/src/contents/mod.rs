@@ -20,7 +20,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-const WINDOW: u64 = CHUNK_BYTES as u64;
+pub const WINDOW: u64 = CHUNK_BYTES as u64;
 const PAGE_BYTES: usize = PAGE as usize;
 const _: () = assert!(WINDOW == PAGE * u64::BITS as u64);
 

@@ -93,9 +93,20 @@ impl<'a> Saver<'a> {
         })
     }
 
+    /// The same for one window, which has no extent if it is all zeros.
+    pub fn take_over(&mut self, content: ContentId, extent: Option<Extent>) -> bool {
+        let is_held = extent.is_none_or(|extent| self.writer.reuse(extent.chunk));
+        self.contents[content.0].extents.extend(extent.filter(|_| is_held));
+        is_held
+    }
+
     pub fn add(&mut self, content: ContentId, origin: Origin, spans: &[Span]) {
+        self.add_windows(content, origin, Window::covering(spans));
+    }
+
+    pub fn add_windows(&mut self, content: ContentId, origin: Origin, windows: Vec<Window>) {
         let can_wait = matches!(origin, Origin::Growing { .. } | Origin::Steady { .. });
-        let (source, windows) = (self.sources.len(), Window::covering(spans));
+        let source = self.sources.len();
         self.meter.expect(windows.iter().map(|window| window.bytes() as u64).sum());
         let pieces = windows.into_iter().map(|window| Piece { source, window, chunk: None });
         if can_wait { &mut self.later } else { &mut self.urgent }.extend(pieces);

@@ -19,8 +19,8 @@ pub struct Staging(Option<MmapMut>);
 impl Staging {
     /// As much as the job may need, but at most half of what the node and the job's cgroups have free: the job may
     /// grow meanwhile, and a checkpoint must never be what gets it killed. It is faulted in before the job stops.
-    /// `sharers` supervisors are doing the same on this node.
-    pub fn for_job(keeper: Pid, sharers: usize) -> Self {
+    /// `sharers` supervisors are doing the same on this node, and about `steady` bytes will not be copied.
+    pub fn for_job(keeper: Pid, sharers: usize, steady: u64) -> Self {
         let resident =
             |pid| Fields::read(pid, "status").and_then(|status| status.number::<u64>("RssAnon")).unwrap_or(0) << 10;
         let expected: u64 = proc::descendants(keeper).into_iter().map(resident).sum();
@@ -33,7 +33,7 @@ impl Staging {
         };
         // One core is left to the job.
         _ = parallel::each(
-            map[..length.min(expected as usize)].chunks_mut(HUGE_PAGE as usize),
+            map[..length.min(expected.saturating_sub(steady) as usize)].chunks_mut(HUGE_PAGE as usize),
             parallel::cores() / 2,
             || (),
             touch,

@@ -1,6 +1,7 @@
 //! Describes an address space, and tells the saver which pages to read.
 
 use super::pages::{PageMap, Pages, extend};
+use super::tracking::Tracked;
 use super::{AddressSpace, Backing, Mapping, TRAITS, Vdso};
 use crate::agent::{EXCLUDED, EXECUTABLE};
 use crate::call;
@@ -23,11 +24,13 @@ impl AddressSpace {
         let whole_pages = |[start, end]: [u64; 2]| Span { start: start.next_multiple_of(PAGE), end: end / PAGE * PAGE };
         let excluded: Vec<Span> =
             excluded.into_iter().map(whole_pages).filter(|span| 0 < span.start && span.start < span.end).collect();
+        let mut tracked = capture.tracker.take(parked, areas);
         let mappings: Vec<Mapping> = areas
             .iter()
             .filter(own)
-            .map(|area| Mapping::capture(area, remote, &page_map, &excluded, capture))
+            .map(|area| Mapping::capture(area, remote, &page_map, &excluded, &mut tracked, capture))
             .collect::<Result<_>>()?;
+        capture.tracking.give_back(parked.pid, tracked);
         // A segment is attached again as a whole, by its first piece.
         let is_attached_at = |id, start| {
             mappings
@@ -127,11 +130,12 @@ impl Mapping {
         remote: &Remote,
         page_map: &PageMap,
         excluded: &[Span],
+        tracked: &mut Tracked,
         capture: &mut Capture,
     ) -> Result<Self> {
         let name = area.name.display();
         ensure!(
-            !["um", "uw", "ui"].iter().any(|flag| area.has(flag)),
+            !area.has("um") && !area.has("ui") && (!area.has("uw") || tracked.claims(area.span)),
             "the memory at {} is handled by a userfaultfd",
             area.span
         );
@@ -139,7 +143,8 @@ impl Mapping {
         let ring = area.named("anon_inode:[io_uring]");
         // Memory that the kernel may drop at any time is saved as dropped.
         let has_pages = !area.shared && !area.has("dp") && (area.private_bytes > 0 || area.has("gu") || area.has("ht"));
-        let Pages { private, guards } = if has_pages { page_map.pages(area.span)? } else { Pages::default() };
+        let Pages { private, guards, protected } =
+            if has_pages { page_map.pages(area.span)? } else { Pages::default() };
         // Memory that has been mapped since in the place of a range lacks its marks.
         let kept = (area.has("dd") && area.has("sr") && !area.shared && !excluded.is_empty())
             .then(|| area.span.without(excluded.to_vec()));
@@ -180,7 +185,8 @@ impl Mapping {
             let sole_owner = (area.common_bytes == 0 && area.protection & libc::PROT_READ != 0).then_some(remote.pid);
             let origin =
                 Origin::Memory { memory: remote.memory.clone(), sole_owner, over_file: backing != Backing::Anonymous };
-            capture.saver.add(content, origin, &private);
+            let windows = tracked.sift((area, remote), [&private, &protected], (capture.saver, content));
+            capture.saver.add_windows(content, origin, windows);
             content
         });
         Ok(Self {

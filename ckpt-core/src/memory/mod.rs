@@ -4,11 +4,13 @@ mod capture;
 mod pages;
 mod pool;
 mod restore;
+mod tracking;
 mod vdso;
 
 pub(crate) use pages::{PageMap, extend};
 pub use pool::Pool;
 pub use restore::Landing;
+pub use tracking::Tracker;
 pub use vdso::Vdso;
 
 use crate::contents::ContentId;

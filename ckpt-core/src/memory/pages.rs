@@ -13,6 +13,7 @@ const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const OF_FILE: u64 = 1 << 61;
 const GUARD: u64 = 1 << 58;
+const PROTECTED: u64 = 1 << 57;
 /// A read of the page map covers this much.
 const STEP: u64 = 64 << 20;
 
@@ -22,6 +23,8 @@ pub struct PageMap(File);
 pub struct Pages {
     pub private: Vec<Span>,
     pub guards: Vec<Span>,
+    /// Those of the private ones that a userfaultfd protects from writing.
+    pub protected: Vec<Span>,
 }
 
 pub fn extend(spans: &mut Vec<Span>, page: u64) {
@@ -59,6 +62,9 @@ impl PageMap {
                     extend(&mut pages.guards, start);
                 } else if *entry & (PRESENT | SWAPPED) != 0 && *entry & unwanted == 0 {
                     extend(&mut pages.private, start);
+                    if *entry & PROTECTED != 0 {
+                        extend(&mut pages.protected, start);
+                    }
                 }
                 start += PAGE;
             }
