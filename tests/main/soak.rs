@@ -1,4 +1,4 @@
-//! Busy jobs are checkpointed, killed and restarted at random moments, and end rightly without having grown.
+//! Busy jobs are checkpointed, killed and restarted at random moments, and end rightly without having grown or left a process behind.
 //!
 //! `SOAK_CYCLES=200` gives each of the five jobs that many cycles, and `SOAK_SEED` other moments.
 
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rand::prelude::*;
 
-use crate::harness::{Job, Mpi, Sandbox, on_each_mpi, places, setting};
+use crate::harness::{Job, Mpi, Sandbox, on_each_mpi, places, setting, wait_for};
 
 /// The descriptors and mappings of the job's first process, the bytes that the job holds, and the files that store it.
 fn girth(job: &mut Job, sandbox: &Sandbox) -> [u64; 4] {
@@ -50,6 +50,9 @@ fn soak(sandbox: &Sandbox, mut job: Job) {
     );
     job.complete();
     sandbox.succeed("ckpt verify ck");
+    let home = sandbox.path("").canonicalize().unwrap();
+    let works_here = |process: fs::DirEntry| process.path().join("cwd").read_link().is_ok_and(|dir| dir == home);
+    wait_for("every process to have ended", || !fs::read_dir("/proc").unwrap().flatten().any(works_here));
 }
 
 fn soak_alone(program: &str) {
