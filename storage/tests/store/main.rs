@@ -3,6 +3,7 @@
 mod basics;
 mod damage;
 mod fixture;
+mod inflow;
 mod keys;
 mod model;
 mod privacy;
