@@ -4,6 +4,32 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const SYSCALL: [u8; 2] = [0x0f, 0x05];
 
+/// The prefixes of instructions that address memory from a [`Base`].
+pub const FS_PREFIX: u8 = 0x64;
+pub const GS_PREFIX: u8 = 0x65;
+
+/// A thread's two segment bases, numbered by the request to `arch_prctl` that sets each.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Base {
+    /// Nearly every program leaves this one at 0.
+    Gs = 0x1001,
+    /// The thread pointer.
+    Fs = 0x1002,
+}
+
+impl Base {
+    pub const fn setter(self) -> u64 {
+        self as u64
+    }
+
+    pub const fn getter(self) -> u64 {
+        match self {
+            Self::Fs => 0x1003,
+            Self::Gs => 0x1004,
+        }
+    }
+}
+
 /// The result that makes a hook translate its call's arguments afresh and try again.
 pub const RETRY: i64 = -4000;
 

@@ -2,6 +2,7 @@
 //!
 //! A checkpoint leaves the guest out, so its memory, threads and descriptors must be told from the program's.
 
+use crate::arch::Base;
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU32, AtomicU64};
@@ -43,9 +44,12 @@ pub struct Header {
 /// A thread record of the guest's C library, which one of the program's threads borrows to call the guest.
 #[repr(C, align(64))]
 pub struct Door {
-    /// The thread pointers on either side.
+    /// The address of that record.
     pub guest: AtomicU64,
+    /// The program's own record of the thread, for as long as that runs the guest's code.
     pub host: AtomicU64,
+    /// Its GS base meanwhile, if the program uses that.
+    pub displaced: AtomicU64,
     /// While the thread is in a call that may block: the stack pointer and instruction at which it comes out with
     /// nothing done. A checkpoint saves the thread as being there.
     pub stack: AtomicU64,
@@ -53,8 +57,27 @@ pub struct Door {
 }
 
 impl Header {
-    pub fn door(&self, guest: u64) -> Option<&Door> {
-        self.doors.iter().find(|door| door.guest.load(Relaxed) == guest)
+    /// The door by which the thread with this thread pointer is inside the guest.
+    pub fn visited_by(&self, pointer: u64) -> Option<&Door> {
+        let doors = self.doors.iter().take_while(|door| door.guest.load(Relaxed) != 0);
+        doors
+            .filter(|door| door.host.load(Relaxed) != 0)
+            .find(|door| door.host.load(Relaxed) == pointer || door.guest.load(Relaxed) == pointer)
+    }
+}
+
+impl Door {
+    /// Has the visitor run code of the program's. `exchange` sets a base, and gives what it was.
+    pub fn step_out<T>(&self, pointer: u64, exchange: impl Fn(Base, u64) -> u64, body: impl FnOnce() -> T) -> T {
+        let (own, displaced) = (self.host.load(Relaxed), self.displaced.load(Relaxed));
+        let fs = (pointer != own).then(|| exchange(Base::Fs, own));
+        let gs = (displaced != 0).then(|| exchange(Base::Gs, displaced));
+        self.host.store(0, Relaxed);
+        let result = body();
+        self.displaced.store(displaced, Relaxed);
+        self.host.store(own, Relaxed);
+        _ = (gs.map(|gs| exchange(Base::Gs, gs)), fs.map(|fs| exchange(Base::Fs, fs)));
+        result
     }
 }
 

@@ -79,6 +79,13 @@ pub const POLLED: i32 = 0;
 pub const REGISTERED: i32 = 1;
 pub const CHAINED: i32 = 2;
 
+/// An MPI guest has mapped code from the descriptor `detail`; with -1 this is about all its code. Before the answer
+/// come the addresses of the [prefixes](crate::arch::FS_PREFIX) by which that reaches a thread's record, each message
+/// with some of one mapping's, and then [`ALL_FOUND`] alone, if they surely are.
+pub const GUEST_CODE: u32 = 38;
+pub const PREFIXES_AT_ONCE: usize = 512;
+pub const ALL_FOUND: u64 = 0;
+
 /// Where an io_uring's waiting requests are.
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]

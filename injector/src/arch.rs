@@ -3,7 +3,7 @@
 use crate::hooks::{self, Request};
 use crate::{BUFFER, SETTINGS, STACK, STACK_BYTES, STATE, park};
 use ckpt_abi::VERSION;
-use ckpt_abi::arch::{Finish, SITE_BYTES, SYSCALL, THUNK_BYTES, far_jump};
+use ckpt_abi::arch::{Base, Finish, SITE_BYTES, SYSCALL, THUNK_BYTES, far_jump};
 use core::arch::{asm, global_asm};
 use core::mem::offset_of;
 
@@ -69,12 +69,18 @@ pub fn thread_pointer() -> u64 {
     pointer
 }
 
+/// Gives what the base was.
+///
 /// # Safety
-/// `pointer` is a thread record that no other thread uses.
-pub unsafe fn set_thread_pointer(pointer: u64) {
-    const ARCH_SET_FS: u64 = 0x1002;
+/// The thread's code can run with `value`.
+pub unsafe fn exchange_base(base: Base, value: u64) -> u64 {
+    let mut earlier = 0u64;
     // SAFETY: the caller's promise.
-    unsafe { syscall(libc::SYS_arch_prctl as u64, &[ARCH_SET_FS, pointer, 0, 0, 0, 0]) };
+    unsafe {
+        syscall(libc::SYS_arch_prctl as u64, &[base.getter(), &raw mut earlier as u64, 0, 0, 0, 0]);
+        syscall(libc::SYS_arch_prctl as u64, &[base.setter(), value, 0, 0, 0, 0]);
+    }
+    earlier
 }
 
 /// # Safety

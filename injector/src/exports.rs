@@ -7,8 +7,8 @@ use ckpt_abi::notice::Notice;
 
 /// Gives a connection to the supervisor that has begun with a notice of this kind, or -1.
 #[unsafe(no_mangle)]
-pub extern "C" fn ckpt_agent_attach(kind: u32) -> i32 {
-    let socket = send(Notice { kind, detail: 0, directories: [0; 2] }, [&[], &[]]);
+pub extern "C" fn ckpt_agent_attach(kind: u32, detail: i32) -> i32 {
+    let socket = send(Notice { kind, detail, directories: [0; 2] }, [&[], &[]]);
     socket.map_or(-1, |socket| core::mem::ManuallyDrop::new(socket).0 as i32)
 }
 

@@ -9,7 +9,7 @@ use crate::patch::overwrite;
 use crate::sys::sys;
 use crate::{STATE, arch};
 use ckpt_abi::arch::far_jump;
-use ckpt_abi::mpi::{GUEST, Header, SHIM_ENTRY, SHIM_NAME, SHIMMED, UNSHIMMED, UNUSED};
+use ckpt_abi::mpi::{Door, GUEST, Header, SHIM_ENTRY, SHIM_NAME, SHIMMED, UNSHIMMED, UNUSED};
 use ckpt_abi::notice::{Notice, SHIM};
 use core::mem::transmute;
 use core::sync::atomic::AtomicU64;
@@ -123,18 +123,21 @@ fn load_shim() -> Option<Adopt> {
 /// Where a signal has found a thread.
 pub enum Whereabouts {
     Program,
-    /// It is the program's, and inside the guest. This is its own thread pointer.
-    Visiting(u64),
+    /// It is the program's, and inside the guest.
+    Visiting(&'static Door),
     /// It is one of the guest's own.
     Guest,
 }
 
 pub fn whereabouts(stack: u64) -> Whereabouts {
-    if STATE.mpi.load(Relaxed) != SHIMMED || !GUEST.contains(&arch::thread_pointer()) {
+    // SAFETY: it only asks whether the page is mapped.
+    if STATE.mpi.load(Relaxed) != SHIMMED || unsafe { sys!(SYS_msync, GUEST.start, 1, libc::MS_ASYNC) } != 0 {
         return Whereabouts::Program;
     }
-    // SAFETY: a thread can have the guest's thread pointer only while the guest is there.
-    let door = unsafe { &*(GUEST.start as *const Header) }.door(arch::thread_pointer());
-    door.filter(|_| !GUEST.contains(&stack))
-        .map_or(Whereabouts::Guest, |door| Whereabouts::Visiting(door.host.load(Relaxed)))
+    if GUEST.contains(&stack) {
+        return Whereabouts::Guest;
+    }
+    // SAFETY: the guest is there, and all the header's fields are atomic.
+    let door = unsafe { &*(GUEST.start as *const Header) }.visited_by(arch::thread_pointer());
+    door.map_or(Whereabouts::Program, Whereabouts::Visiting)
 }

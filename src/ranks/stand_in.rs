@@ -75,7 +75,7 @@ impl Call {
     }
 }
 
-type Attach = extern "C" fn(u32) -> i32;
+type Attach = extern "C" fn(u32, i32) -> i32;
 
 fn agent() -> Option<Attach> {
     // SAFETY: the agent's function has this type.
@@ -88,7 +88,7 @@ pub fn has_agent() -> bool {
 
 fn attach() -> Option<OwnedFd> {
     // SAFETY: it makes a descriptor.
-    unsafe { sys::adopt(agent()?(STEP)).ok() }
+    unsafe { sys::adopt(agent()?(STEP, 0)).ok() }
 }
 
 /// A bit for each signal that has been caught, and has yet to be passed on.

@@ -1,15 +1,15 @@
 //! Has the programs and libraries that a running job takes up hooked, where their system calls bypass a shared libc,
-//! and shows the agent where to look in its io_urings.
+//! shows the agent where to look in its io_urings, and shows the MPI shim what to rewrite in its guest.
 
 use super::Watch;
 use super::notices::answer;
 use ckpt_abi::arch::OwnSite;
-use ckpt_abi::notice::{LOADED, Notice, RING, UNFOLLOWED_RINGS};
+use ckpt_abi::notice::{ALL_FOUND, LOADED, Notice, PREFIXES_AT_ONCE, RING, UNFOLLOWED_RINGS};
 use ckpt_core::capture::lock;
 use ckpt_core::descriptors::ring_queue;
 use ckpt_core::freeze::{describe, hook_next_program};
 use ckpt_core::own_calls::{self, Unhookable};
-use ckpt_core::{proc, sys};
+use ckpt_core::{guest_code, proc, sys};
 use nix::unistd::Pid;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::Receiver;
@@ -55,6 +55,13 @@ pub fn hear_of_ring(process: Pid, notice: Notice, socket: &OwnedFd, watch: &Watc
         None => UNFOLLOWED_RINGS.get(notice.detail as usize).copied().unwrap_or_default().into(),
     };
     lose_track(process, Unhookable(format!("it has an io_uring, and {cause}")), watch);
+}
+
+/// Deals with `GUEST_CODE`.
+pub fn show_prefixes(process: Pid, notice: Notice, socket: &OwnedFd) -> Option<()> {
+    let mappings = guest_code::prefixes(process, Some(notice.detail).filter(|fd| *fd >= 0))?;
+    let mut messages = mappings.iter().flat_map(|places| places.chunks(PREFIXES_AT_ONCE)).chain([&[ALL_FOUND][..]]);
+    messages.try_for_each(|message| sys::send(socket, message.as_bytes(), &[], libc::MSG_DONTWAIT).ok().map(drop))
 }
 
 fn lose_track(process: Pid, cause: Unhookable, watch: &Watch) {

@@ -130,6 +130,9 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
                 Some((notice, _)) if matches!(notice.kind, RING | UNFOLLOWED_RING) => {
                     new_code::hear_of_ring(peer.pid, notice, &socket, watch)
                 }
+                Some((notice, _)) if notice.kind == GUEST_CODE => {
+                    _ = new_code::show_prefixes(peer.pid, notice, &socket)
+                }
                 Some((notice, _)) if notice.kind == LIAISON => {
                     watch.calls.add_liaison(peer.pid, socket);
                     continue;

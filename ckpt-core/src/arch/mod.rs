@@ -3,16 +3,13 @@
 pub mod cpu;
 pub mod function;
 pub mod interrupted;
+pub mod prefixes;
 pub mod registers;
 pub mod vector;
 
 /// The end of the address space that a process has unless it asks for more.
 pub const USER_END: u64 = 0x7fff_ffff_f000;
 
-pub const ARCH_SET_GS: i32 = 0x1001;
-pub const ARCH_SET_FS: i32 = 0x1002;
-pub const ARCH_GET_FS: i32 = 0x1003;
-pub const ARCH_GET_GS: i32 = 0x1004;
 pub const ARCH_GET_XCOMP_PERM: i32 = 0x1022;
 pub const ARCH_REQ_XCOMP_PERM: i32 = 0x1023;
 /// What glibc puts before the abort handler of a restartable sequence.

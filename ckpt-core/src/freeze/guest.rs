@@ -2,13 +2,13 @@
 
 use super::Parked;
 use crate::agent::MPI;
-use crate::arch::ARCH_GET_FS;
 use crate::arch::interrupted::Position;
 use crate::arch::registers::{RIP, RSP};
 use crate::remote::room;
 use crate::types::{Span, busy};
 use crate::{call, proc};
 use anyhow::Result;
+use ckpt_abi::arch::Base;
 use ckpt_abi::mpi::{Door, GUEST, GUEST_MARKER, Header, MAX_DOORS, SHIMMED, UNUSED, mark};
 use nix::unistd::Pid;
 use std::mem::offset_of;
@@ -49,24 +49,24 @@ fn take_out_visitors(parked: &mut Parked) -> Result<()> {
     let remote = &parked.remote;
     let doors: [[u64; size_of::<Door>() / 8]; MAX_DOORS] =
         remote.memory.get(GUEST.start + offset_of!(Header, doors) as u64)?;
-    let pointers =
-        remote.run(parked.threads.iter().map(|thread| call!(SYS_arch_prctl, ARCH_GET_FS, room(8)).on(thread.seat)))?;
-    let mut visitors: Vec<_> = parked.threads.iter_mut().zip(pointers.iter().map(|reply| reply.get::<u64>())).collect();
-    visitors.retain(|(_, pointer)| GUEST.contains(pointer));
-    for [guest, host, stack, way_out, ..] in doors.into_iter().filter(|[_, _, stack, ..]| *stack != 0) {
-        let is_inside = |(thread, pointer): &(&mut super::Thread, u64)| {
-            *pointer == guest && !remote.agent.has_code_at(thread.position.registers[RIP])
+    let ask = |thread: &super::Thread| call!(SYS_arch_prctl, Base::Fs.getter(), room(8)).on(thread.seat);
+    let pointers = Vec::from_iter(remote.run(parked.threads.iter().map(ask))?.iter().map(|reply| reply.get::<u64>()));
+    for [guest, host, displaced, stack, way_out, ..] in doors {
+        if host == 0 && stack == 0 {
+            continue;
+        }
+        if stack == 0 {
+            busy!("a thread is inside the MPI library");
+        }
+        let is_inside = |(thread, pointer): &(&mut super::Thread, &u64)| {
+            host != 0 && [guest, host].contains(pointer) && !remote.agent.has_code_at(thread.position.registers[RIP])
         };
-        let Some(place) = visitors.iter().position(is_inside) else {
+        let Some((thread, _)) = parked.threads.iter_mut().zip(&pointers).find(is_inside) else {
             busy!("a thread is running code for an MPI call")
         };
-        let (thread, _) = visitors.swap_remove(place);
         let mut registers = thread.position.registers;
         (registers[RSP], registers[RIP]) = (stack, way_out);
-        (thread.position, thread.pointer) = (Position { registers, call: None }, Some(host));
-    }
-    if !visitors.is_empty() {
-        busy!("a thread is inside the MPI library");
+        (thread.position, thread.bases) = (Position { registers, call: None }, Some([host, displaced]));
     }
     Ok(())
 }

@@ -44,8 +44,8 @@ pub struct Thread {
     pub mask: u64,
     /// The address, length and signature of its rseq area, if ptrace has told them.
     pub rseq: Option<[u64; 3]>,
-    /// Its own thread pointer, if it has borrowed another.
-    pub pointer: Option<u64>,
+    /// Its own FS and GS bases, if it has borrowed others.
+    pub bases: Option<[u64; 2]>,
 }
 
 /// A process whose threads are all parked. They go on when it is dropped.

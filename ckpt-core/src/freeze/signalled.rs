@@ -100,7 +100,7 @@ fn seat_thread(parked: &mut Parked, tid: Pid, seat: Seat) -> Result<()> {
     if parked.threads.is_empty() || tid == parked.pid {
         parked.remote.pid = tid;
     }
-    parked.threads.push(Thread { tid, seat, position, vector, mask, rseq: None, pointer: None });
+    parked.threads.push(Thread { tid, seat, position, vector, mask, rseq: None, bases: None });
     Ok(())
 }
 

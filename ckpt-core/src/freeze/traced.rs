@@ -121,7 +121,7 @@ pub fn park(
         }
         let rseq = tracee.rseq;
         threads.push(Thread {
-            pointer: None,
+            bases: None,
             tid,
             seat,
             position: position.clone(),

@@ -3,7 +3,6 @@
 //! It matters only once there is a checkpoint to go back to. So each checkpoint looks at the code that is mapped, and
 //! after the first the agent asks about each program that starts and each library that is loaded. A file is read once.
 
-mod elf;
 mod sites;
 
 use crate::agent::{Agent, Preload};

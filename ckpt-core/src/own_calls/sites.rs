@@ -3,8 +3,8 @@
 //! Its two bytes also occur inside other instructions and in data, so the function around them is decoded. Outside the
 //! functions that the unwind tables list, as in musl, a site counts if what leads up to it cannot well be data.
 
-use super::elf::{Elf, Read};
 use crate::arch::function::Function;
+use crate::elf::{Elf, Read};
 use crate::types::Span;
 use ckpt_abi::Site;
 use ckpt_abi::arch::{GO_CALL, JUMP_BYTES, OwnSite, SITE_BYTES, SYSCALL};

@@ -1,9 +1,9 @@
 //! The state of each thread.
 
 use crate::agent::RSEQ_OFFSET;
+use crate::arch::RSEQ_SIGNATURE;
 use crate::arch::interrupted::Position;
 use crate::arch::vector::{TILE_DATA, Vector};
-use crate::arch::{ARCH_GET_FS, ARCH_GET_GS, ARCH_SET_FS, ARCH_SET_GS, RSEQ_SIGNATURE};
 use crate::call;
 use crate::capture::Job;
 use crate::freeze::{self, Parked};
@@ -11,6 +11,8 @@ use crate::remote::{Call, Remote, Reply, Seat, data, room};
 use crate::sys;
 use crate::types::{Bytes, TaskId, busy};
 use anyhow::{Result, ensure};
+use ckpt_abi::arch::Base;
+use ckpt_abi::mpi::GUEST;
 use libc::*;
 use minicbor::{Decode, Encode};
 use nix::unistd::Pid;
@@ -93,8 +95,8 @@ const QUESTIONS: usize = 15;
 fn questions() -> [Call; QUESTIONS] {
     [
         call!(SYS_prctl, PR_GET_NAME, room(16)),
-        call!(SYS_arch_prctl, ARCH_GET_FS, room(8)),
-        call!(SYS_arch_prctl, ARCH_GET_GS, room(8)),
+        call!(SYS_arch_prctl, Base::Fs.getter(), room(8)),
+        call!(SYS_arch_prctl, Base::Gs.getter(), room(8)),
         call!(SYS_sigaltstack, 0, room(24)),
         call!(SYS_prctl, PR_GET_TID_ADDRESS, room(8)),
         call!(SYS_get_robust_list, 0, room(8), room(8)),
@@ -153,7 +155,9 @@ impl Thread {
         if thread.vector.uses(TILE_DATA) {
             busy!("thread {} has matrix tiles in use", thread.tid);
         }
-        let pointer = thread.pointer.unwrap_or(fs.get());
+        // One that has called an MPI guest keeps a GS base in that.
+        let [pointer, gs] =
+            thread.bases.unwrap_or([fs.get(), Some(gs.get()).filter(|gs| !GUEST.contains(gs)).unwrap_or(0)]);
         // glibc marks an area that it could not register with a negative core number.
         let area = pointer.wrapping_add(rseq_offset);
         let registered = || rseq_offset != 0 && remote.memory.get::<i32>(area + 4).is_ok_and(|core| core >= 0);
@@ -166,7 +170,7 @@ impl Thread {
             name: name.data.split(|byte| *byte == 0).next().unwrap_or_default().to_vec().into(),
             position: thread.position.clone(),
             vector: thread.vector.clone(),
-            bases: [pointer, gs.get()],
+            bases: [pointer, gs],
             mask: thread.mask,
             pending: Vec::new(),
             signal_stack: signal_stack.get(),
@@ -196,8 +200,8 @@ impl Thread {
         let [policy, priority, nice] = self.scheduling;
         let calls = [
             call!(SYS_prctl, PR_SET_NAME, data([&self.name[..], b"\0"].concat().as_slice())),
-            call!(SYS_arch_prctl, ARCH_SET_FS, self.bases[0]),
-            call!(SYS_arch_prctl, ARCH_SET_GS, self.bases[1]),
+            call!(SYS_arch_prctl, Base::Fs.setter(), self.bases[0]),
+            call!(SYS_arch_prctl, Base::Gs.setter(), self.bases[1]),
             call!(SYS_set_tid_address, self.tid_address),
             call!(SYS_set_robust_list, self.robust_list, ROBUST_LIST_BYTES),
             call!(SYS_sched_setaffinity, 0, size_of_val(&affinity), data(&affinity)).may_fail(),

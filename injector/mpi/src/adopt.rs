@@ -277,22 +277,23 @@ fn divert(object: &Object, entries: Vec<(u64, Function)>) -> Result<(), String> 
             _ = numbered_jump(address, number as u32, target).map(|jump| Word::from(address).write(jump));
         }
     })
+    .map_err(String::from)
 }
 
-fn while_writable(code: Range<u64>, edit: impl FnOnce()) -> Result<(), String> {
+pub fn while_writable(code: Range<u64>, edit: impl FnOnce()) -> Result<(), &'static str> {
     let start = code.start / PAGE * PAGE;
     // SAFETY: the code stays executable.
     let protect =
         |rights: i32| unsafe { arch::syscall(libc::SYS_mprotect, [start, code.end - start, rights as u64, 0, 0, 0]) };
     if protect(PROT_READ | PROT_WRITE | PROT_EXEC) != 0 {
-        return Err("this node does not let a program change its code".into());
+        return Err("this node does not let a program change its code");
     }
     edit();
     protect(PROT_READ | PROT_EXEC);
     Ok(())
 }
 
-pub fn overwrite(address: u64, code: &[u8]) -> Result<(), String> {
+pub fn overwrite(address: u64, code: &[u8]) -> Result<(), &'static str> {
     let write = || (address..).zip(code).for_each(|(place, byte)| Word::from(place).write(*byte));
     while_writable(address..address + code.len() as u64, write)
 }

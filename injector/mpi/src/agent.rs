@@ -1,7 +1,6 @@
 //! What the shim asks of the agent.
 
 use crate::words::{Word, words};
-use ckpt_abi::notice::LIBRARY;
 use std::ffi::CStr;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::LazyLock;
@@ -22,9 +21,9 @@ fn owned(fd: Word) -> Option<OwnedFd> {
     (fd.int() >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd.int()) })
 }
 
-/// A new connection to the supervisor.
-pub fn attach() -> Option<OwnedFd> {
-    owned(EXPORTS[0].call(&words![LIBRARY]))
+/// A new connection to the supervisor, which has begun with this notice.
+pub fn attach(kind: u32, detail: i32) -> Option<OwnedFd> {
+    owned(EXPORTS[0].call(&words![kind, detail]))
 }
 
 /// Has the supervisor record how to undo what the guest is about to do to a file.

@@ -1,6 +1,7 @@
 //! The shim's x86-64 machine code.
 
 use crate::words::Word;
+use ckpt_abi::arch::Base;
 use ckpt_abi::mpi::Door;
 use std::arch::{asm, global_asm};
 use std::mem::offset_of;
@@ -11,7 +12,7 @@ pub const MAX_OPS: usize = 1024;
 const OP_BYTES: usize = 16;
 const HAS_FSGSBASE: u64 = 2;
 
-static WRITES_FS: AtomicBool = AtomicBool::new(false);
+static WRITES_BASES: AtomicBool = AtomicBool::new(false);
 
 global_asm!(
     include_str!("arch.s"),
@@ -19,13 +20,12 @@ global_asm!(
     guest_call = sym crate::guest::hooks::on_call,
     guest_syscall = sym crate::guest::hooks::on_syscall,
     guest_started = sym crate::guest::donate,
+    guest_thread = sym crate::guest::records::run_thread,
     apply_op = sym crate::ops::apply,
     max_ops = const MAX_OPS,
     op_bytes = const OP_BYTES,
     stack = const offset_of!(Door, stack),
     way_out = const offset_of!(Door, way_out),
-    thread_flags = const libc::CLONE_VM | libc::CLONE_FS | libc::CLONE_FILES | libc::CLONE_SIGHAND
-        | libc::CLONE_THREAD | libc::CLONE_SYSVSEM,
 );
 
 unsafe extern "C" {
@@ -34,8 +34,10 @@ unsafe extern "C" {
     pub safe fn shim_guest_mmap();
     pub safe fn shim_guest_main();
     safe fn shim_ops();
-    /// Starts a thread at `entry`, as the kernel starts a program.
-    pub fn shim_spawn(stack: u64, entry: u64) -> i64;
+    /// Calls [`run_thread`](crate::guest::records::run_thread) with the three words on its stack.
+    pub safe fn shim_guest_thread();
+    /// Makes the `clone` call. The child takes the address of its first instruction off its stack.
+    pub fn shim_spawn(flags: u64, stack: u64, parent_tid: u64, child_tid: u64, pointer: u64) -> i64;
     fn shim_escapable(door: &Door, body: extern "C" fn(Word), data: Word);
 }
 
@@ -61,9 +63,17 @@ pub fn near_call(place: u64, target: u64) -> Vec<u8> {
     [&[0xe8][..], &(target.wrapping_sub(place + 5) as u32).to_le_bytes(), &[0x66, 0x90]].concat()
 }
 
-/// Before Linux 5.9 only the kernel may set the thread pointer.
+/// How glibc tries `clone3`, and code of the same length that gives `ENOSYS`.
+pub const CLONE3_SITE: [u8; 7] = [0xb8, libc::SYS_clone3 as u8, (libc::SYS_clone3 >> 8) as u8, 0, 0, 0x0f, 0x05];
+pub const NOT_IMPLEMENTED: [u8; 7] = [0x48, 0xc7, 0xc0, -libc::ENOSYS as u8, 0xff, 0xff, 0xff];
+
 pub fn learn_hardware([_, second]: [u64; 2]) {
-    WRITES_FS.store(second & HAS_FSGSBASE != 0, Relaxed);
+    WRITES_BASES.store(second & HAS_FSGSBASE != 0, Relaxed);
+}
+
+/// Before Linux 5.9 only the kernel may read and set the bases.
+pub fn has_base_instructions() -> bool {
+    WRITES_BASES.load(Relaxed)
 }
 
 #[inline(always)]
@@ -74,21 +84,34 @@ pub fn thread_pointer() -> u64 {
     pointer
 }
 
-/// Runs `body` with another thread pointer. It must use nothing that is local to the thread.
+/// Only with [`has_base_instructions`].
 #[inline(always)]
-pub fn with_thread_pointer<T>(pointer: u64, own: u64, body: impl FnOnce() -> T) -> T {
-    const ARCH_SET_FS: u64 = 0x1002;
-    // SAFETY: each is a thread record that only this thread is using.
-    let set = |pointer: u64| unsafe {
-        match WRITES_FS.load(Relaxed) {
-            true => asm!("wrfsbase {}", in(reg) pointer, options(nostack, preserves_flags)),
-            false => _ = syscall(libc::SYS_arch_prctl, [ARCH_SET_FS, pointer, 0, 0, 0, 0]),
+pub fn gs_base() -> u64 {
+    let base;
+    // SAFETY: it only reads a register.
+    unsafe { asm!("rdgsbase {}", out(reg) base, options(nostack, readonly, preserves_flags)) };
+    base
+}
+
+/// Gives what the base was. That of GS is only for use with [`has_base_instructions`].
+///
+/// # Safety
+/// The thread's code can run with `value`.
+#[inline(always)]
+pub unsafe fn exchange_base(base: Base, value: u64) -> u64 {
+    let earlier = if base == Base::Fs { thread_pointer() } else { gs_base() };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match base {
+            _ if earlier == value => {}
+            Base::Gs => asm!("wrgsbase {}", in(reg) value, options(nostack, preserves_flags)),
+            Base::Fs if has_base_instructions() => {
+                asm!("wrfsbase {}", in(reg) value, options(nostack, preserves_flags))
+            }
+            Base::Fs => _ = syscall(libc::SYS_arch_prctl, [base.setter(), value, 0, 0, 0, 0]),
         }
-    };
-    set(pointer);
-    let result = body();
-    set(own);
-    result
+    }
+    earlier
 }
 
 /// Runs `body`, which owns nothing. If a checkpoint is taken meanwhile, a restart returns from here at once.

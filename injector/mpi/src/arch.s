@@ -60,10 +60,15 @@ symbol shim_guest_main
     xor edi, edi
     call {guest_started}
 
+symbol shim_guest_thread
+    pop rdi
+    pop rsi
+    pop rdx
+    and rsp, -16
+    call {guest_thread}
+
 symbol shim_spawn
-    mov r9, rsi
-    mov rsi, rdi
-    mov edi, {thread_flags}
+    mov r10, rcx
     mov eax, 56 // clone
     syscall
     test rax, rax
@@ -71,7 +76,8 @@ symbol shim_spawn
     ret
 2:  xor edx, edx
     xor ebp, ebp
-    jmp r9
+    pop rax
+    jmp rax
 
 symbol shim_escapable
     .cfi_startproc

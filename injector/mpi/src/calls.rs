@@ -13,6 +13,7 @@ use crate::words::{Args, Word};
 use crate::{attributes, guest};
 
 /// Arguments, and the arrays that some of them point to.
+#[derive(Default)]
 pub struct Prepared {
     pub args: Args,
     pub arrays: Vec<Vec<u64>>,
@@ -22,12 +23,6 @@ impl Prepared {
     fn point(&mut self, place: usize, mut array: Vec<u64>) {
         self.args[place] = array.as_mut_slice().into();
         self.arrays.push(array);
-    }
-
-    /// Those that a function takes, and a few more.
-    #[inline(always)]
-    pub fn taken_by(&self, function: &Function) -> &[Word] {
-        if function.params.len() <= 8 { &self.args[..8] } else { &self.args }
     }
 
     /// The guest writes a result here rather than in the program's memory.
@@ -75,7 +70,7 @@ impl Mpi {
     /// The handles that a call is given.
     pub fn named(&mut self, function: &Function, args: &Args) -> Vec<(Kind, Handle)> {
         let mut named = Vec::new();
-        for (place, param) in function.translated.iter().copied() {
+        for (place, param) in function.params.iter().copied().enumerate() {
             match param {
                 Param::Handles(kind, length) => {
                     let count = self.length(function, args, place, length);
@@ -90,17 +85,23 @@ impl Mpi {
 
     #[inline(always)]
     pub fn prepare(&mut self, function: &Function, args: &Args) -> Prepared {
-        // They have just been stored one by one, and a wider load would have to wait for that.
-        // SAFETY: each is a reference.
-        let copies = args.each_ref().map(|arg| unsafe { std::ptr::read_volatile(arg) });
-        let mut prepared = Prepared { args: copies, arrays: Vec::new() };
-        for (place, param) in function.translated.iter().copied() {
-            match param {
-                Param::In(kind) => prepared.args[place] = self.real(kind, dialect().handle(kind, args[place])).into(),
-                _ => self.prepare_address(function, args, place, &mut prepared),
-            }
-        }
+        let mut prepared = Prepared::default();
+        self.prepare_in_place(function, args, &mut prepared);
         prepared
+    }
+
+    /// For the common calls, since moving the result takes as long as making it.
+    #[inline(always)]
+    pub fn prepare_in_place(&mut self, function: &Function, args: &Args, prepared: &mut Prepared) {
+        for (copy, arg) in prepared.args.iter_mut().zip(args) {
+            *copy = Word::from(arg).read_fresh();
+        }
+        for (place, kind) in function.by_value.iter().copied() {
+            prepared.args[place] = self.real(kind, dialect().handle(kind, args[place])).into();
+        }
+        for place in &function.by_address {
+            self.prepare_address(function, args, *place, prepared);
+        }
     }
 
     #[cold]
@@ -204,7 +205,7 @@ impl Gate {
 
     #[inline(always)]
     pub fn call_prepared(&mut self, function: &'static Function, args: &Args, prepared: Prepared) -> Outcome {
-        let code = self.outside(function.real(), prepared.taken_by(function), Some(&function.name));
+        let code = self.outside(function.real(), function.taken(&prepared.args), Some(&function.name));
         check(code.unwrap_or_default())?;
         if function.params.last() == Some(&Param::Out(Kind::Request)) {
             self.wrap_request(function, args, prepared, None);
@@ -219,9 +220,10 @@ pub fn local(function: &'static Function, args: &Args) -> Outcome {
 
 #[inline(always)]
 pub fn call_local(mpi: &mut Mpi, function: &'static Function, args: &Args) -> Outcome {
-    let mut prepared = mpi.prepare(function, args);
+    let mut prepared = Prepared::default();
+    mpi.prepare_in_place(function, args, &mut prepared);
     let Some((place, Param::Out(kind))) = function.params.iter().copied().enumerate().next_back() else {
-        return check(guest::call(function.real(), prepared.taken_by(function)).int());
+        return check(guest::call(function.real(), function.taken(&prepared.args)).int());
     };
     // The result may overwrite an argument that has yet to be recorded.
     if !args[place].is_null() {

@@ -1,5 +1,6 @@
 //! Collective calls stay the library's own. They are counted, so that a checkpoint can fall between two.
 
+use crate::calls::Prepared;
 use crate::dialect::{Handle, Kind, dialect};
 use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
@@ -54,8 +55,9 @@ impl Gate {
             !is_final,
             #[inline(always)]
             |mpi| {
-                let prepared = mpi.prepare(function, args);
-                mpi.outside(function.real(), prepared.taken_by(function), is_final.then_some(&function.name))
+                let mut prepared = Prepared::default();
+                mpi.prepare_in_place(function, args, &mut prepared);
+                mpi.outside(function.real(), function.taken(&prepared.args), is_final.then_some(&function.name))
             },
         ))
     }
@@ -64,7 +66,7 @@ impl Gate {
     pub fn start_together(&mut self, function: &'static Function, args: &Args) -> Outcome {
         self.together(function.subject(args).1, false, |mpi| {
             let prepared = mpi.prepare(function, args);
-            let started = check(guest::call(function.real(), prepared.taken_by(function)).int());
+            let started = check(guest::call(function.real(), function.taken(&prepared.args)).int());
             Some(started.inspect(|_| mpi.wrap_request(function, args, prepared, None)))
         })
     }

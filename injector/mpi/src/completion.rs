@@ -53,7 +53,7 @@ impl Handles {
     #[inline(always)]
     fn wait_plainly(self, mpi: &mut Gate, statuses: Word, error: Option<i32>) -> bool {
         let reap = |place, status: &Status| {
-            status.write(dialect().status_at(statuses, place), error);
+            status.fresh().write(dialect().status_at(statuses, place), error);
             dialect().write(Kind::Request, self.array, place, dialect().null(Kind::Request));
         };
         !self.array.is_null() && mpi.wait_plainly(self.count, |place| self.index(place).unwrap_or(usize::MAX), reap)

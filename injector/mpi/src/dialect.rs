@@ -241,6 +241,13 @@ impl Dialect {
         }
     }
 
+    /// A request that the guest has just [written](Word::read_fresh).
+    #[inline(always)]
+    pub fn fresh_request(&self, place: &Handle) -> Handle {
+        let place = Word::from(place);
+        if self.is_open_mpi { place.read_fresh() } else { Handle(place.read_fresh::<u32>() as usize) }
+    }
+
     #[inline(always)]
     pub fn write(&self, kind: Kind, array: Word, index: usize, handle: Handle) {
         match self.width(kind) {
@@ -302,6 +309,12 @@ impl Status {
         Self(std::array::from_fn(
             |index| if 4 * index < dialect().status_bytes() { place.plus(4 * index).read() } else { 0 },
         ))
+    }
+
+    /// A copy of one that the guest has just [written](Word::read_fresh), field by field.
+    #[inline(always)]
+    pub fn fresh(&self) -> Self {
+        Self(self.0.each_ref().map(|field| Word::from(field).read_fresh()))
     }
 
     /// Only a call that completes several requests sets the error field.

@@ -24,10 +24,13 @@ fn call_idle(name: &str, args: &[Word]) {
 #[cold]
 pub fn adopted(function: &Function, args: &Args) -> Args {
     let (mpi, mut args) = (&mut enter(), *args);
-    for (place, param) in
-        function.translated.iter().filter(|(_, param)| matches!(param, Param::In(Kind::Info) | Param::Ref(Kind::Info)))
+    for (place, param) in function
+        .params
+        .iter()
+        .enumerate()
+        .filter(|(_, param)| matches!(param, Param::In(Kind::Info) | Param::Ref(Kind::Info)))
     {
-        let early = function.handle(&args, *place).1;
+        let early = function.handle(&args, place).1;
         if early.index().is_some() || early == Handle(0) || real::known_as(mpi.constants.real(early)).is_some() {
             continue;
         }
@@ -40,8 +43,8 @@ pub fn adopted(function: &Function, args: &Args) -> Args {
             (mpi.read_info(info), mpi.early_infos.insert(early, info), info).2
         });
         match param {
-            Param::In(_) => args[*place] = info.into(),
-            _ => dialect().write(Kind::Info, args[*place], 0, info),
+            Param::In(_) => args[place] = info.into(),
+            _ => dialect().write(Kind::Info, args[place], 0, info),
         }
     }
     args

@@ -99,6 +99,7 @@ fn handles(kind: Kind, numbers: Word, count: usize) -> Vec<Handle> {
     (0..count).map(|index| handle(kind, numbers.plus(4 * index).read())).collect()
 }
 
+#[inline(never)]
 pub fn call(function: &'static Function, given: &Args) -> Word {
     let Some(sentinels) = SENTINELS.get() else { return Word(0) };
     let (mut args, mut results, mut arrays) = (*given, [Handle(0); crate::words::MAX_ARGS], Vec::new());

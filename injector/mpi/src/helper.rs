@@ -91,7 +91,7 @@ pub fn finish() {
 /// Nothing if there is no supervisor. A checkpoint may be taken while this waits, and a restart ends the connection.
 fn attach() -> Option<(Inbox, Greeting)> {
     loop {
-        let Link { mut inbox, outbox } = Link::new(agent::attach()?);
+        let Link { mut inbox, outbox } = Link::new(agent::attach(ckpt_abi::notice::LIBRARY, 0)?);
         *lock(&OUTBOX) = Some(outbox);
         if let Ok(greeting) = inbox.receive() {
             return Some((inbox, greeting));

@@ -44,8 +44,8 @@ impl Mpi {
                 code => (code, None),
             },
         );
-        (request.real, request.phase) = (real, Phase::Running);
-        _ = error.map(|error| (request.phase, request.status, request.error) = (Phase::Arrived, status, error));
+        (request.real, request.phase) = (dialect().fresh_request(&real), Phase::Running);
+        _ = error.map(|error| (request.phase, request.status, request.error) = (Phase::Arrived, status.fresh(), error));
         code
     }
 
@@ -220,7 +220,7 @@ pub fn probe(function: &'static Function, args: &Args) -> Outcome {
     }
     _ = (!waits).then(|| args[3].write(found));
     _ = matches.then(|| dialect().write(Kind::Message, args[last - 1], 0, message));
-    status.write(dialect().status_at(args[last], 0).filter(|_| found != 0), None);
+    status.fresh().write(dialect().status_at(args[last], 0).filter(|_| found != 0), None);
     SUCCESS
 }
 

@@ -320,9 +320,13 @@ impl Gate {
         let have_arrived = guest::inside(
             #[inline(always)]
             || {
-                (0..count).all(|place| {
-                    let request = &mut requests[index(place)];
-                    request.phase == Phase::Running && request.test(test, Tests::Many) && request.error == 0
+                // Sends are mostly complete first, and testing them then delays nothing.
+                [true, false].into_iter().all(|are_sends| {
+                    (0..count).all(|place| {
+                        let request = &mut requests[index(place)];
+                        matches!(request.work, Work::Send(..)) != are_sends
+                            || request.phase == Phase::Running && request.test(test, Tests::Many) && request.error == 0
+                    })
                 })
             },
         );

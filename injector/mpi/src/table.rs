@@ -66,8 +66,9 @@ pub struct Function {
     /// Nothing if the program's own copy of the library serves it.
     pub handler: Option<Handler>,
     pub params: Vec<Param>,
-    /// The parameters that are not passed to the guest as they are.
-    pub translated: Vec<(usize, Param)>,
+    /// The places of the handles that are passed by value, and of what else the guest cannot take as it is.
+    pub by_value: Vec<(usize, Kind)>,
+    pub by_address: Vec<usize>,
     /// The first communicator, window or file: collective calls are counted on it, and errors raised.
     pub subject: Option<(usize, Param)>,
     /// The places of its first two buffers.
@@ -190,13 +191,14 @@ impl Function {
     pub fn new(name: String, class: &str, form: Form, params: Vec<Param>) -> Self {
         let numbered = || params.iter().copied().enumerate();
         let is_subject = |param: &Param| matches!(param, Param::In(kind) | Param::Ref(kind) if matches!(kind, Kind::Comm | Kind::Win | Kind::File | Kind::Session));
-        let is_translated =
-            |param: &Param| matches!(param, Param::In(_) | Param::Ref(_) | Param::Handles(..) | Param::Weights);
+        let by_value = |(place, param)| if let Param::In(kind) = param { Some((place, kind)) } else { None };
+        let is_by_address = |param: &Param| matches!(param, Param::Ref(_) | Param::Handles(..) | Param::Weights);
         let mut buffers = numbered().filter(|(_, param)| *param == Param::Buffer).map(|(place, _)| place);
         Self {
             buffers: buffers.next().zip(buffers.next()).map(Into::into),
             handler: handler(class),
-            translated: numbered().filter(|(_, param)| is_translated(param)).collect(),
+            by_value: numbered().filter_map(by_value).collect(),
+            by_address: numbered().filter(|(_, param)| is_by_address(param)).map(|(place, _)| place).collect(),
             subject: numbered().find(|(_, param)| is_subject(param)),
             is_large: name.ends_with("_c"),
             is_fortran: false,
@@ -224,7 +226,8 @@ impl Function {
         Self {
             name: self.name.clone(),
             params: self.params.clone(),
-            translated: self.translated.clone(),
+            by_value: self.by_value.clone(),
+            by_address: self.by_address.clone(),
             is_fortran,
             real: AtomicUsize::new(self.real().0),
             ..*self
@@ -265,7 +268,17 @@ impl Function {
 
     #[inline(always)]
     pub fn subject(&self, args: &Args) -> (Kind, Handle) {
-        self.subject.map_or((Kind::Comm, dialect().world), |(place, _)| self.handle(args, place))
+        match self.subject {
+            Some((place, Param::In(kind))) => (kind, dialect().handle(kind, args[place])),
+            Some((place, _)) => self.handle(args, place),
+            None => (Kind::Comm, dialect().world),
+        }
+    }
+
+    /// The arguments that it takes, and a few more.
+    #[inline(always)]
+    pub fn taken<'a>(&self, args: &'a Args) -> &'a [Word] {
+        if self.params.len() <= 8 { &args[..8] } else { args }
     }
 
     pub fn last(&self) -> usize {

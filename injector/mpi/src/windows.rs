@@ -273,7 +273,7 @@ fn opening(function: &'static Function, args: &Args, change: impl FnOnce(&mut Wi
 #[inline(always)]
 fn wrap_arrays(mpi: &Mpi, function: &Function, given: &Args, args: &mut Args, padded: [Handle; 4]) -> Vec<Handle> {
     let mut made = Vec::new();
-    for (place, _) in function.translated.iter().copied().filter(|(_, param)| *param == Param::In(Kind::Type)) {
+    for (place, _) in function.by_value.iter().copied().filter(|(_, kind)| *kind == Kind::Type) {
         let (element, mut array) = (dialect().handle(Kind::Type, given[place]), Handle(0));
         if padded.contains(&element) && function.params[place - 1] == Param::Count && args[place - 1].int() > 1 {
             real!(mpi, Type_create_hindexed, 1, &args[place - 1].int(), &0usize, args[place], &mut array);

@@ -35,6 +35,14 @@ impl Word {
         unsafe { (self.0 as *const T).read_unaligned() }
     }
 
+    /// Reads exactly this much. A load that spans more than one recent store waits until all earlier stores are seen by
+    /// other cores, which after a send takes as long as the message does.
+    #[inline(always)]
+    pub fn read_fresh<T: Copy>(self) -> T {
+        // SAFETY: the caller has just had this written, at an address that suits it.
+        unsafe { (self.0 as *const T).read_volatile() }
+    }
+
     pub fn write<T: Copy>(self, value: T) {
         // SAFETY: the library would write the same.
         unsafe { (self.0 as *mut T).write_unaligned(value) }

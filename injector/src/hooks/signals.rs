@@ -38,7 +38,7 @@ impl Action {
     fn wrapped(self, signal: i32) -> Self {
         let default = self.handler == SIG_DFL as u64;
         let sees_ids = settings().translate_ids != 0 && !default && self.flags & bit(SA_SIGINFO) != 0;
-        // A handler needs its own thread's `errno` and thread-local variables, also inside the MPI guest.
+        // A handler that interrupts the MPI guest must step out of it.
         let may_visit = STATE.mpi.load(Relaxed) == SHIMMED && !default;
         // An ignored signal must stay ignored across `exec`, but glibc leaves its own ignored in `posix_spawn`.
         let ignored = self.handler == SIG_IGN as u64 && signal != PARK_SIGNAL;
@@ -199,13 +199,10 @@ fn outside_guest(handler: u64, signal: i32, info: &mut libc::siginfo_t, context:
         let frame = context as *mut libc::ucontext_t;
         match mpi::whereabouts((*frame).uc_mcontext.gregs[libc::REG_RSP as usize] as u64) {
             Whereabouts::Program => return handler,
-            Whereabouts::Visiting(own) => {
-                let borrowed = arch::thread_pointer();
-                arch::set_thread_pointer(own);
-                core::mem::transmute::<u64, extern "C" fn(i32, &mut libc::siginfo_t, u64)>(handler)(
-                    signal, info, context,
-                );
-                arch::set_thread_pointer(borrowed);
+            Whereabouts::Visiting(door) => {
+                let handler = core::mem::transmute::<u64, extern "C" fn(i32, &mut libc::siginfo_t, u64)>(handler);
+                let exchange = |base, value| arch::exchange_base(base, value);
+                door.step_out(arch::thread_pointer(), exchange, || handler(signal, info, context));
             }
             // From now on this thread leaves the signal to the program's.
             Whereabouts::Guest => {

@@ -1,6 +1,7 @@
 //! MPI jobs on one node. `tests/cluster/` has those on several.
 
 mod commands;
+mod guest;
 mod languages;
 mod launchers;
 mod locked_down;
@@ -69,6 +70,7 @@ programs! {
     wtime_never_goes_back,
     threads_call_mpi_at_once,
     signal_handlers_run_inside_mpi_calls,
+    own_segment_base_is_kept,
     silent_rank_is_awaited_in_a_receive,
     silent_rank_is_awaited_in_a_broadcast,
 }

@@ -1,10 +1,10 @@
 //! Replaces the functions of the guest's C library that take something which a checkpoint must know to be the guest's:
 //! memory and descriptors. It gets no heap by `brk` and no signal handlers, since those are the program's.
 //!
-//! All of this runs with the guest's thread pointer.
+//! All of this runs inside the guest, and must use nothing of the program's C library.
 
 use super::loader::CALL_STUB;
-use super::{call_back, header};
+use super::{call_back, header, records};
 use crate::arch::{self, numbered_jump};
 use crate::words::{Args, Word};
 use ckpt_abi::mpi::{GUEST, mark};
@@ -19,6 +19,7 @@ const HUGE_PAGE: u64 = 2 << 20;
 const ANY: i64 = 1000;
 const EXIT: i64 = 1001;
 const SIGACTION: i64 = 1002;
+const CLONE: i64 = 1003;
 
 /// Each passes its arguments to the kernel as they are. Other names for them lead to the same code.
 const REPLACED: &[(&CStr, i64)] = &[
@@ -51,6 +52,7 @@ const REPLACED: &[(&CStr, i64)] = &[
     (c"inotify_init1", SYS_inotify_init1),
     (c"memfd_create", SYS_memfd_create),
     (c"syscall", ANY),
+    (c"clone", CLONE),
     (c"exit", EXIT),
     (c"__libc_sigaction", SIGACTION),
     (c"sigaction", SIGACTION),
@@ -89,6 +91,7 @@ pub extern "C" fn on_call(number: u32, args: &Args) -> i64 {
             }
             0
         }
+        CLONE => records::start_thread(args),
         SYS_brk => -i64::from(ENOMEM),
         number => on_syscall(number, &from(0)),
     };
@@ -108,7 +111,13 @@ fn make(number: i64, args: [u64; 6]) -> i64 {
 pub extern "C" fn on_syscall(number: i64, args: &[u64; 6]) -> i64 {
     let [first, second, third, fourth, ..] = *args;
     match number {
-        SYS_mmap => return map(*args),
+        SYS_mmap => {
+            let (mapped, fd) = (map(*args), args[4] as i32);
+            if mapped >= 0 && third as i32 & PROT_EXEC != 0 && fourth as i32 & MAP_ANONYMOUS == 0 {
+                records::take_in(Word::from(mapped), second as usize, fd);
+            }
+            return mapped;
+        }
         SYS_brk => return make(number, [0; 6]),
         SYS_mremap if fourth as i32 == MREMAP_MAYMOVE && third > second => {
             let flags = (MREMAP_MAYMOVE | MREMAP_FIXED) as u64;

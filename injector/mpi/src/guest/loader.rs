@@ -97,8 +97,11 @@ pub fn load(environment: &[CString], hardware: [u64; 2]) -> Result<Imports, Stri
     ];
     let passed = INHERITED.map(|kind| [kind, inherited(kind)]).into_iter().filter(|[_, value]| *value != 0);
     words.extend(passed.chain(own).flatten());
+    let flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM;
+    let top = stack.put(&words) - 8;
+    Word::from(top).write(entry);
     // SAFETY: the stack is laid out as the linker expects it.
-    let thread = unsafe { arch::shim_spawn(stack.put(&words), entry) };
+    let thread = unsafe { arch::shim_spawn(flags as u64, top, 0, 0, 0) };
     if thread < 0 { Err("cannot start a thread".into()) } else { Ok(imports) }
 }
 
@@ -126,8 +129,7 @@ fn map_linker(path: &CStr) -> Result<(u64, u64), String> {
             (end..end.next_multiple_of(PAGE)).for_each(|address| Word::from(address).write(0u8));
         }
         let code = if segment.is_executable() { &bytes[segment.file_range()] } else { &[] };
-        for (site, _) in (start..).zip(code.windows(arch::MMAP_SITE.len())).filter(|(_, code)| *code == arch::MMAP_SITE)
-        {
+        for site in memchr::memmem::find_iter(code, &arch::MMAP_SITE).map(|offset| start + offset as u64) {
             crate::adopt::overwrite(site, &arch::near_call(site, MMAP_STUB))?;
             sites += 1;
         }

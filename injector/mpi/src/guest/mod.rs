@@ -5,8 +5,9 @@
 
 pub mod hooks;
 mod loader;
+pub mod records;
 
-use crate::arch::{self, thread_pointer, with_thread_pointer};
+use crate::arch::{self, thread_pointer};
 use crate::words::{Word, words};
 use ckpt_abi::mpi::{Door, GUEST, Header};
 use std::ffi::{CStr, CString};
@@ -31,12 +32,14 @@ pub fn exists() -> bool {
 }
 
 /// Runs `body`, which calls the guest's functions and must neither allocate nor use anything else of the program's C
-/// library. Changing sides takes most of what the shim adds to a call, so `body` should do all that it can.
+/// library.
 #[inline(always)]
 pub fn through<T>(door: &Door, body: impl FnOnce() -> T) -> T {
     let (own, earlier) = (thread_pointer(), door.host.load(Relaxed));
     door.host.store(own, Relaxed);
-    let result = with_thread_pointer(door.guest.load(Relaxed), own, body);
+    let borrowed = records::borrow(door);
+    let result = body();
+    borrowed.give_back(door, own);
     door.host.store(earlier, Relaxed);
     result
 }
@@ -57,9 +60,9 @@ pub fn call(function: Word, args: &[Word]) -> Word {
 
 /// Runs the program's code from a function that the guest has called. A thread of the guest's own stays as it is.
 pub fn call_back<T>(body: impl FnOnce() -> T) -> T {
-    let borrowed = thread_pointer();
-    match header().door(borrowed) {
-        Some(door) => with_thread_pointer(door.host.load(Relaxed), borrowed, body),
+    match header().visited_by(thread_pointer()) {
+        // SAFETY: they are the bases that the thread has come with, and then those that it has now.
+        Some(door) => door.step_out(thread_pointer(), |base, value| unsafe { arch::exchange_base(base, value) }, body),
         None => body(),
     }
 }
@@ -88,10 +91,12 @@ impl Guest {
     /// The calling thread blocks signals, and the guest's threads take after it.
     pub fn start(library: &CStr, environment: &[CString], hardware: [u64; 2]) -> Result<Self, String> {
         arch::learn_hardware(hardware);
+        records::reset();
         let imports = loader::load(environment, hardware)?;
         await_donor(0);
         let mut guest = Self { imports, library: Word(0), idle_doors: Vec::new(), doors: 1 };
         hooks::install(|name| guest.imports.find(name).unwrap_or_else(|| guest.symbol(name)))?;
+        records::begin(guest.imports.get(c"pthread_create"), guest.symbol(c"pthread_join"));
         guest.library = call(guest.imports.get(c"dlopen"), &words![library, libc::RTLD_LAZY | libc::RTLD_GLOBAL]);
         if guest.library.is_null() {
             return Err(call(guest.imports.get(c"dlerror"), &[]).string().to_string_lossy().into_owned());
