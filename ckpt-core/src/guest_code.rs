@@ -59,7 +59,7 @@ fn find(read: Read) -> Option<Vec<u64>> {
     if !elf.relocation_kinds()?.into_iter().any(is_direct) && !elf.has_dynamic_name(b"GLIBC_PRIVATE\0")? {
         return Some(Vec::new());
     }
-    let (functions, mut found) = (elf.functions()?, Vec::new());
+    let (functions, mut found) = (elf.functions().unwrap_or_default(), Vec::new());
     for section in elf.code_sections()? {
         let code = elf.bytes(section)?;
         let within = |span: Span| {
