@@ -93,14 +93,21 @@ impl Mpi {
     /// For the common calls, since moving the result takes as long as making it.
     #[inline(always)]
     pub fn prepare_in_place(&mut self, function: &Function, args: &Args, prepared: &mut Prepared) {
-        for (copy, arg) in prepared.args.iter_mut().zip(args) {
-            *copy = Word::from(arg).read_fresh();
-        }
-        for (place, kind) in function.by_value.iter().copied() {
-            prepared.args[place] = self.real(kind, dialect().handle(kind, args[place])).into();
-        }
+        self.translate(function, args, &mut prepared.args);
         for place in &function.by_address {
             self.prepare_address(function, args, *place, prepared);
+        }
+    }
+
+    /// Copies the first arguments, with the guest's handles for those that are passed by value.
+    #[inline(always)]
+    pub fn translate<const COUNT: usize>(&self, function: &Function, args: &Args, real: &mut [Word; COUNT]) {
+        for (copy, arg) in real.iter_mut().zip(args) {
+            *copy = Word::from(arg).read_fresh();
+        }
+        for (place, kind) in &function.by_value {
+            let word = &mut real[*place];
+            *word = self.real(*kind, dialect().handle(*kind, *word)).into();
         }
     }
 

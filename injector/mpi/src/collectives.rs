@@ -1,14 +1,14 @@
 //! Collective calls stay the library's own. They are counted, so that a checkpoint can fall between two.
 
-use crate::calls::Prepared;
 use crate::dialect::{Handle, Kind, dialect};
 use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
 use crate::objects::Recipe;
 use crate::requests::{Request, Work};
-use crate::table::{Form, Function};
-use crate::words::Args;
+use crate::table::{BRIEF, Form, Function};
+use crate::words::{Args, Word};
 use crate::{attributes, guest};
+use std::hint::cold_path;
 
 impl Gate {
     /// Makes one collective call of a team. `call` gives nothing if a restart has undone it, and is then run again.
@@ -18,13 +18,22 @@ impl Gate {
             self.keep_pace(team);
             _ = self.team(team).map(|team| team.progress.enter(can_repeat));
             let Some(result) = call(self) else {
+                cold_path();
                 _ = self.team(team).map(|team| team.progress.take_back());
                 continue;
             };
-            let left = self.team(team).map(|team| (team.progress.leave(), team.id, team.progress.done));
-            _ = self.pace.as_mut().zip(left).map(|(pace, (_, id, done))| pace.reached(id, done));
+            _ = self.team(team).map(|team| team.progress.leave());
+            if self.pace.is_some() {
+                self.report_pace(team);
+            }
             return result;
         }
+    }
+
+    #[cold]
+    fn report_pace(&mut self, team: Handle) {
+        let left = self.team(team).map(|team| (team.id, team.progress.done));
+        _ = self.pace.as_mut().zip(left).map(|(pace, (id, done))| pace.reached(id, done));
     }
 
     /// Comes before whatever would take the rank further from a state that can be saved.
@@ -48,18 +57,11 @@ impl Gate {
     }
 
     /// A blocking call that leaves the program's memory fit to make it again, unless it is `is_final`.
-    #[inline(always)]
     pub fn call_together(&mut self, function: &'static Function, args: &Args, is_final: bool) -> Outcome {
-        check(self.together(
-            function.subject(args).1,
-            !is_final,
-            #[inline(always)]
-            |mpi| {
-                let mut prepared = Prepared::default();
-                mpi.prepare_in_place(function, args, &mut prepared);
-                mpi.outside(function.real(), function.taken(&prepared.args), is_final.then_some(&function.name))
-            },
-        ))
+        check(self.together(function.subject(args).1, !is_final, |mpi| {
+            let prepared = mpi.prepare(function, args);
+            mpi.outside(function.real(), &prepared.args, is_final.then_some(&function.name))
+        }))
     }
 
     /// A call that starts a request.
@@ -72,14 +74,36 @@ impl Gate {
     }
 }
 
+#[inline(always)]
+fn overwrites_input(function: &Function, args: &Args) -> bool {
+    function.buffers.is_some_and(|places| {
+        let [one, other] = places.map(|place| args[place]);
+        one == other || one == dialect().in_place || other == dialect().in_place
+    })
+}
+
+/// The collectives whose latency matters are blocking and [brief](Function::is_brief).
 pub fn collective(function: &'static Function, args: &Args) -> Outcome {
+    if function.form != Form::Blocking || !function.is_brief {
+        return any_collective(function, args);
+    }
+    let (is_final, comm) = (overwrites_input(function, args), dialect().handle(Kind::Comm, args[function.last()]));
+    check(enter().together(
+        comm,
+        !is_final,
+        #[inline(always)]
+        |mpi| {
+            let mut real = [Word(0); BRIEF];
+            mpi.translate(function, args, &mut real);
+            mpi.outside(function.real(), &real, is_final.then_some(&function.name))
+        },
+    ))
+}
+
+#[inline(never)]
+fn any_collective(function: &'static Function, args: &Args) -> Outcome {
     match function.form {
-        Form::Blocking => {
-            let buffers = function.buffers.map(|places| places.map(|place| args[place]));
-            let overwrites_input =
-                buffers.is_some_and(|[one, other]| one == other || [one, other].contains(&dialect().in_place));
-            enter().call_together(function, args, overwrites_input)
-        }
+        Form::Blocking => enter().call_together(function, args, overwrites_input(function, args)),
         Form::Immediate => enter().start_together(function, args),
         Form::Persistent => {
             let (mpi, comm) = (&mut enter(), function.subject(args).1);

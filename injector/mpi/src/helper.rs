@@ -55,6 +55,7 @@ pub fn begin(adoption: Result<Adoption, String>, level: i32) {
         run(adoption, level);
         std::ptr::null_mut()
     }
+    gate::favour_this_thread();
     let task = Box::into_raw(Box::<Task>::new((adoption, level)));
     // SAFETY: the sets are filled before they are read, and the new thread takes the box.
     let has_thread = unsafe {
@@ -104,19 +105,21 @@ fn run(adoption: Result<Adoption, String>, level: i32) {
     let additions = Additions::since(&greeting);
     let adopted = adoption.and_then(|mut adoption| {
         let (path, constants) = (adoption.path.clone(), adoption.constants.take().unwrap_or_default());
-        gate::install(Mpi::new(Guest::start(&path, &additions.applied(&greeting), greeting.hardware)?, constants));
-        adoption.complete().map(|()| path)
+        let guest = Guest::start(&path, &additions.applied(&greeting), greeting.hardware)?;
+        let mpi = gate::install(Mpi::new(guest, constants));
+        adoption.complete().map(|()| (path, mpi))
     });
-    let path = match adopted {
-        Ok(path) => path,
+    let (path, mut mpi) = match adopted {
+        Ok(adopted) => adopted,
         Err(reason) => {
             return refuse_all(&mut inbox, format!("rank {} cannot be saved, since {reason}", greeting.rank));
         }
     };
-    if let Err(error) = gate::enter().begin(level, &greeting) {
+    if let Err(error) = mpi.begin(level, &greeting) {
         eprintln!("ckpt: {error}");
         std::process::exit(1);
     }
+    drop(mpi);
     HAS_GUEST.store(true, Release);
     let_program_on();
     while let Some(mut closed) = serve(&mut inbox, greeting.step) {

@@ -2,7 +2,7 @@
 
 use crate::calls::Recorded;
 use crate::comms::Shape;
-use crate::dialect::{Handle, Kind, dialect};
+use crate::dialect::{Dialect, Handle, Kind, dialect};
 use crate::files::File;
 use crate::mail::Letter;
 use crate::partitioned::Partitions;
@@ -15,6 +15,7 @@ use ckpt_mpi_coord::{Progress, TeamId};
 use std::collections::VecDeque;
 use std::ffi::CString;
 use std::hash::{Hash, Hasher};
+use std::hint::cold_path;
 use std::rc::Rc;
 
 /// The shim's own copies of the world and of `MPI_COMM_SELF`. The two before them are those themselves.
@@ -104,7 +105,8 @@ pub fn digest(value: impl Hash) -> u64 {
 
 #[inline(always)]
 pub fn slot(handle: Handle) -> Option<usize> {
-    handle.index().or_else(|| [dialect().world, dialect().own].iter().position(|own| *own == handle))
+    let Dialect { world, own, .. } = *dialect();
+    if handle == world { Some(0) } else { handle.index().or((handle == own).then_some(1)) }
 }
 
 impl Mpi {
@@ -130,6 +132,7 @@ impl Mpi {
         let Some(index) = handle.index() else { return self.constants.real(handle) };
         let found = match kind {
             Kind::Request => {
+                cold_path();
                 self.requests.get(index).and_then(|request| self.objects.get(request.standing()?.index()?))
             }
             _ => self.objects.get(index).filter(|object| object.kind == kind),

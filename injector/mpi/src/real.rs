@@ -63,6 +63,12 @@ pub fn known_as(real: Handle) -> Option<Handle> {
     KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(&real).copied()
 }
 
+#[derive(Clone, Copy, Default)]
+struct Place {
+    start: usize,
+    length: usize,
+}
+
 /// The constants that are addresses within the library, and so differ between the program's copy and the guest.
 #[derive(Default)]
 pub struct Constants {
@@ -70,7 +76,7 @@ pub struct Constants {
     objects: Vec<(CString, Word)>,
     /// Where those lie: in the library, and in an executable that has its own copies. The standard lets a program pass
     /// anything for a handle that is not needed, and such a value must not be followed.
-    places: [Range<usize>; 2],
+    places: [Place; 2],
     /// MPICH's `MPI_UNWEIGHTED` and `MPI_WEIGHTS_EMPTY`, on either side.
     weights: [[Word; 2]; 2],
 }
@@ -98,7 +104,8 @@ impl Constants {
         let objects: Vec<_> = names.map(|name| (symbol(&name), name)).map(|(address, name)| (name, address)).collect();
         let places = [true, false].map(|inside| {
             let addresses = || objects.iter().map(|(_, at)| at.0).filter(|at| library.contains(at) == inside);
-            addresses().min().unwrap_or(0)..addresses().max().map_or(0, |last| last + 1)
+            let start = addresses().min().unwrap_or(0);
+            Place { start, length: addresses().max().map_or(0, |last| last + 1 - start) }
         });
         Self { objects, places, weights: [weights(symbol), [Word(0); 2]] }
     }
@@ -115,7 +122,8 @@ impl Constants {
 
     #[inline(always)]
     pub fn real(&self, handle: Handle) -> Handle {
-        if self.places.iter().any(|place| place.contains(&handle.0)) { Word::from(handle).read() } else { handle }
+        let [one, other] = self.places.map(|place| handle.0.wrapping_sub(place.start) < place.length);
+        if one | other { Word::from(handle).read() } else { handle }
     }
 
     pub fn real_weights(&self, given: Word) -> Word {

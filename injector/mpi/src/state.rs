@@ -102,7 +102,10 @@ impl Gate {
     /// Makes a call that may block, without the gate. It gives nothing if a restart has taken the thread out of it,
     /// which can happen only if it is not `final_call`.
     #[inline(always)]
-    pub fn outside(&mut self, function: Word, args: &[Word], final_call: Option<&'static str>) -> Option<i32> {
+    pub fn outside<A>(&mut self, function: Word, args: &A, final_call: Option<&'static str>) -> Option<i32>
+    where
+        A: AsRef<[Word]> + ?Sized,
+    {
         let is_concurrent = self.is_concurrent;
         let (door, generation, mut code) = (self.guest.take_door(is_concurrent), self.generation, 0);
         _ = final_call.map(|name| self.blocked.push(name));
@@ -116,7 +119,7 @@ impl Gate {
                 code = guest::through(
                     door,
                     #[inline(always)]
-                    || function.call(args),
+                    || function.call(args.as_ref()),
                 )
                 .int();
             },

@@ -10,6 +10,8 @@ use crate::{
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub const BRIEF: usize = 8;
+
 pub type Handler = fn(&'static Function, &Args) -> Outcome;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,6 +77,8 @@ pub struct Function {
     pub buffers: Option<[usize; 2]>,
     pub form: Form,
     pub is_large: bool,
+    /// It has at most [`BRIEF`] parameters, and none of those that are `by_address`.
+    pub is_brief: bool,
     /// Whether it is called through Open MPI's Fortran binding.
     pub is_fortran: bool,
     /// Whether its result is an error code, and it needs MPI to be running.
@@ -201,6 +205,7 @@ impl Function {
             by_address: numbered().filter(|(_, param)| is_by_address(param)).map(|(place, _)| place).collect(),
             subject: numbered().find(|(_, param)| is_subject(param)),
             is_large: name.ends_with("_c"),
+            is_brief: params.len() <= BRIEF && !params.iter().any(is_by_address),
             is_fortran: false,
             takes_info: params.iter().any(|param| matches!(param, Param::In(Kind::Info) | Param::Ref(Kind::Info))),
             replaced: None,
@@ -278,7 +283,7 @@ impl Function {
     /// The arguments that it takes, and a few more.
     #[inline(always)]
     pub fn taken<'a>(&self, args: &'a Args) -> &'a [Word] {
-        if self.params.len() <= 8 { &args[..8] } else { args }
+        if self.params.len() <= BRIEF { &args[..BRIEF] } else { args }
     }
 
     pub fn last(&self) -> usize {

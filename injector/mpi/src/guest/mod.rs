@@ -11,6 +11,7 @@ use crate::arch::{self, thread_pointer};
 use crate::words::{Word, words};
 use ckpt_abi::mpi::{Door, GUEST, Header};
 use std::ffi::{CStr, CString};
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub struct Guest {
@@ -112,7 +113,11 @@ impl Guest {
     /// A library that has been promised one thread sees only one.
     #[inline(always)]
     pub fn take_door(&mut self, is_concurrent: bool) -> &'static Door {
-        if is_concurrent { self.idle_doors.pop().unwrap_or_else(|| self.new_door()) } else { &header().doors[0] }
+        if !is_concurrent {
+            return &header().doors[0];
+        }
+        cold_path();
+        self.idle_doors.pop().unwrap_or_else(|| self.new_door())
     }
 
     #[cold]
@@ -128,6 +133,7 @@ impl Guest {
     #[inline(always)]
     pub fn return_door(&mut self, door: &'static Door) {
         if !std::ptr::eq(door, &header().doors[0]) {
+            cold_path();
             self.idle_doors.push(door);
         }
     }
