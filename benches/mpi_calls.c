@@ -8,6 +8,7 @@
 enum { WINDOW = 8, LONG = 1 << 20 };
 
 static int rank;
+static MPI_Request standing[2];
 static char data[WINDOW][LONG];
 
 static void ping_pong(void) {
@@ -21,6 +22,22 @@ static void exchange(void) {
     MPI_Irecv(data[0], 8, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &requests[0]);
     MPI_Isend(data[1], 8, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &requests[1]);
     MPI_Waitall(2, requests, (MPI_Status[2]){0});
+}
+
+static void sendrecv(void) {
+    MPI_Sendrecv(data[1], 8, MPI_BYTE, !rank, 0, data[0], 8, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
+static void persistent(void) {
+    MPI_Startall(2, standing);
+    MPI_Waitall(2, standing, (MPI_Status[2]){0});
+}
+
+static void iallreduce(void) {
+    double term = rank, sum;
+    MPI_Request request;
+    MPI_Iallreduce(&term, &sum, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
 static void allreduce(void) {
@@ -73,6 +90,11 @@ int main(int count, char **arguments) {
     } else {
         report("ping-pong, one way (2 calls)", nanoseconds(ping_pong, 2000) / 2);
         report("Irecv + Isend + Waitall (3 calls)", nanoseconds(exchange, 2000));
+        report("Sendrecv", nanoseconds(sendrecv, 2000));
+        MPI_Recv_init(data[0], 8, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &standing[0]);
+        MPI_Send_init(data[1], 8, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &standing[1]);
+        report("Startall + Waitall (2 calls)", nanoseconds(persistent, 2000));
+        report("Iallreduce + Wait (2 calls)", nanoseconds(iallreduce, 2000));
         report("Allreduce", nanoseconds(allreduce, 2000));
         report("Iprobe", nanoseconds(iprobe, 10000));
         report("Comm_rank", nanoseconds(comm_rank, 50000));

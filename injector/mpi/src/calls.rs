@@ -11,6 +11,7 @@ use crate::state::Mpi;
 use crate::table::{Function, Length, Param};
 use crate::words::{Args, Word};
 use crate::{attributes, guest};
+use smallvec::SmallVec;
 
 /// Arguments, and the arrays that some of them point to.
 #[derive(Default)]
@@ -67,20 +68,20 @@ impl Mpi {
         }
     }
 
-    /// The handles that a call is given.
-    pub fn named(&mut self, function: &Function, args: &Args) -> Vec<(Kind, Handle)> {
-        let mut named = Vec::new();
-        for (place, param) in function.params.iter().copied().enumerate() {
-            match param {
+    /// Visits the handles that a call is given.
+    #[inline(always)]
+    fn for_each_named(&mut self, function: &Function, args: &Args, mut visit: impl FnMut(Kind, Handle)) {
+        for (place, param) in function.params.iter().enumerate() {
+            match *param {
                 Param::Handles(kind, length) => {
-                    let count = self.length(function, args, place, length);
-                    named.extend((0..count).map(|index| (kind, dialect().read(kind, args[place], index))));
+                    for index in 0..self.length(function, args, place, length) {
+                        visit(kind, dialect().read(kind, args[place], index));
+                    }
                 }
-                Param::In(_) | Param::Ref(_) => named.push(function.handle(args, place)),
+                Param::In(kind) | Param::Ref(kind) => visit(kind, function.handle(args, place).1),
                 _ => {}
             }
         }
-        named
     }
 
     #[inline(always)]
@@ -140,7 +141,8 @@ impl Mpi {
             };
             call.point(place, copied(args[place], bytes));
         }
-        let mut named = self.named(function, args);
+        let mut named = Vec::new();
+        self.for_each_named(function, args, |kind, handle| named.push((kind, handle)));
         named.retain(|(_, handle)| Some(*handle) != owner);
         named.iter().for_each(|(_, handle)| self.hold(*handle));
         Recorded { function, call, named, lent: Vec::new() }
@@ -189,14 +191,14 @@ impl Mpi {
         dialect().write(kind, args[place], 0, handle);
     }
 
-    /// Gives a handle to the request that a call has left in its last argument. The library completes it alone.
-    pub fn wrap_request(&mut self, function: &Function, args: &Args, prepared: Prepared, makes: Option<Handle>) {
+    /// Gives a handle to the request that a call has left in its last argument. The library completes it alone, and
+    /// reads the arrays that it was `lent` until then.
+    pub fn wrap_request(&mut self, function: &Function, args: &Args, lent: Vec<Vec<u64>>, makes: Option<Handle>) {
         let (place, subject) = (function.last(), function.subject(args).1);
-        let mut held: Vec<Handle> =
-            self.named(function, args).into_iter().map(|(_, handle)| handle).chain(makes).collect();
-        held.retain(|handle| handle.index().is_some());
+        let mut held = SmallVec::from_iter(makes.filter(|handle| handle.index().is_some()));
+        self.for_each_named(function, args, |_, handle| _ = handle.index().map(|_| held.push(handle)));
         held.iter().for_each(|handle| self.hold(*handle));
-        let work = Work::Other(Box::new(Other { subject, held, lent: prepared.arrays, makes }));
+        let work = Work::Other(Box::new(Other { subject, held, lent, makes }));
         let request = self.add_running(work, function.handle(args, place).1);
         dialect().write(Kind::Request, args[place], 0, Handle::of(request));
     }
@@ -215,7 +217,7 @@ impl Gate {
         let code = self.outside(function.real(), function.taken(&prepared.args), Some(&function.name));
         check(code.unwrap_or_default())?;
         if function.params.last() == Some(&Param::Out(Kind::Request)) {
-            self.wrap_request(function, args, prepared, None);
+            self.wrap_request(function, args, prepared.arrays, None);
         }
         SUCCESS
     }

@@ -1,5 +1,6 @@
 //! Collective calls stay the library's own. They are counted, so that a checkpoint can fall between two.
 
+use crate::calls::Prepared;
 use crate::dialect::{Handle, Kind, dialect};
 use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
@@ -59,7 +60,8 @@ impl Gate {
     /// A blocking call that leaves the program's memory fit to make it again, unless it is `is_final`.
     pub fn call_together(&mut self, function: &'static Function, args: &Args, is_final: bool) -> Outcome {
         check(self.together(function.subject(args).1, !is_final, |mpi| {
-            let prepared = mpi.prepare(function, args);
+            let mut prepared = Prepared::default();
+            mpi.prepare_in_place(function, args, &mut prepared);
             mpi.outside(function.real(), &prepared.args, is_final.then_some(&function.name))
         }))
     }
@@ -67,9 +69,10 @@ impl Gate {
     /// A call that starts a request.
     pub fn start_together(&mut self, function: &'static Function, args: &Args) -> Outcome {
         self.together(function.subject(args).1, false, |mpi| {
-            let prepared = mpi.prepare(function, args);
+            let mut prepared = Prepared::default();
+            mpi.prepare_in_place(function, args, &mut prepared);
             let started = check(guest::call(function.real(), function.taken(&prepared.args)).int());
-            Some(started.inspect(|_| mpi.wrap_request(function, args, prepared, None)))
+            Some(started.inspect(|_| mpi.wrap_request(function, args, prepared.arrays, None)))
         })
     }
 }

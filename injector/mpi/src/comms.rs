@@ -209,7 +209,7 @@ pub fn duplicate_comm(function: &'static Function, args: &Args) -> Outcome {
         check(code)?;
         let comm = mpi.add_comm(function.handle(&prepared.args, place).1, parent, shape);
         _ = mpi.team(comm).map(|team| team.is_pending = true);
-        mpi.wrap_request(function, args, prepared, Some(comm));
+        mpi.wrap_request(function, args, prepared.arrays, Some(comm));
         comm
     };
     mpi.add_hints(comm, function, args);

@@ -8,8 +8,9 @@ use crate::errors::Outcome;
 use crate::gate::enter;
 use crate::real::known_as;
 use crate::table::{Function, Length, Param};
-use crate::words::{Args, Word, words};
+use crate::words::{Args, MAX_ARGS, Word, words};
 use crate::{guest, lifecycle, real};
+use smallvec::SmallVec;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
@@ -62,6 +63,7 @@ pub fn handle(kind: Kind, number: i32) -> Handle {
     match known.map(|known| known.load(Relaxed)) {
         _ if own.index().is_some() || !dialect().is_open_mpi => own,
         Some(0) => {
+            std::hint::cold_path();
             let found = known_as(Handle(convert(kind, "f2c", |_| number.into()).0)).unwrap_or_default();
             _ = known.map(|known| known.store(found.0, Relaxed));
             found
@@ -95,16 +97,13 @@ pub fn from_fortran(function: &'static Function, args: &Args) -> Outcome {
     Ok(handle(function.handle(args, 0).0, args[0].int()).into())
 }
 
-fn handles(kind: Kind, numbers: Word, count: usize) -> Vec<Handle> {
-    (0..count).map(|index| handle(kind, numbers.plus(4 * index).read())).collect()
-}
-
 #[inline(never)]
 pub fn call(function: &'static Function, given: &Args) -> Word {
     let Some(sentinels) = SENTINELS.get() else { return Word(0) };
-    let (mut args, mut results, mut arrays) = (*given, [Handle(0); crate::words::MAX_ARGS], Vec::new());
-    for (place, (param, address)) in function.params.iter().copied().zip(*given).enumerate() {
-        args[place] = match param {
+    let (mut args, mut results) = (Args::default(), [Handle(0); MAX_ARGS]);
+    for ((param, address), (arg, result)) in function.params.iter().zip(given).zip(args.iter_mut().zip(&mut results)) {
+        let address = *address;
+        *arg = match *param {
             Param::Int | Param::Count => address.read::<i32>().into(),
             Param::Wide => address.read(),
             Param::Buffer if address == sentinels.bottom => Word(0),
@@ -114,30 +113,29 @@ pub fn call(function: &'static Function, given: &Args) -> Word {
                 sentinels.weights.iter().position(|own| *own == address).map_or(address, |index| Word(2 + index))
             }
             Param::In(kind) => handle(kind, address.read()).into(),
-            Param::Ref(kind) | Param::Out(kind) => {
-                results[place] =
-                    if param == Param::Ref(kind) { handle(kind, address.read()) } else { dialect().null(kind) };
-                (&mut results[place]).into()
-            }
+            Param::Ref(kind) => (*result = handle(kind, address.read()), result.into()).1,
+            Param::Out(kind) => (*result = dialect().null(kind), result.into()).1,
             _ => address,
         };
     }
-    for (place, param) in function.params.iter().copied().enumerate() {
-        let (kind, length) = match param {
-            Param::Requests => (Kind::Request, Length::Param(0)),
+    // No function has more than two arrays.
+    let mut arrays = [const { SmallVec::<[Handle; 16]>::new_const() }; 2];
+    for (place, array) in function.arrays.iter().copied().zip(&mut arrays) {
+        let (kind, length) = match function.params[place] {
             Param::Handles(kind, length) => (kind, length),
-            _ => continue,
+            _ => (Kind::Request, Length::Param(0)),
         };
         let count = if let Length::Param(count) = length {
             args[count].int().max(0) as usize
         } else {
             enter().length(function, &args, place, length)
         };
-        arrays.push(handles(kind, given[place], count));
-        args[place] = arrays.last_mut().map(|array| Word::from(&mut array[..])).unwrap_or_default();
+        array.extend((0..count).map(|index| handle(kind, given[place].plus(4 * index).read())));
+        args[place] = array.as_mut_slice().into();
     }
     let code = serve(function, &args);
-    for (place, (param, address)) in function.params.iter().copied().zip(*given).enumerate() {
+    for place in function.results.iter().copied() {
+        let (param, address) = (function.params[place], given[place]);
         let count_from_one = |index: Word| {
             index.write(
                 Some(index.read::<i32>()).filter(|index| *index != UNDEFINED).map_or(UNDEFINED, |index| index + 1),

@@ -162,8 +162,14 @@ pub fn receive(function: &'static Function, args: &Args) -> Outcome {
 
 pub fn sendrecv(function: &'static Function, args: &Args) -> Outcome {
     let (mpi, outgoing) = (&mut enter(), transfer(function, args, 0, 3, 10));
-    let send = mpi.post_new(Request::new(Work::Send(outgoing, Mode::Standard)))?;
-    exchange(mpi, function, args, send, transfer(function, args, 5, 8, 10))
+    let mut send = ManuallyDrop::new(Request::new(Work::Send(outgoing, Mode::Standard)));
+    mpi.post(&mut send, Tests::One)?;
+    let incoming = transfer(function, args, 5, 8, 10);
+    if function.form == Form::Blocking && send.phase == Phase::Done && send.error == 0 {
+        return receive_now(mpi, incoming).and_then(|outcome| report(outcome, args[11]));
+    }
+    let send = mpi.add_request(ManuallyDrop::into_inner(send));
+    exchange(mpi, function, args, send, incoming)
 }
 
 pub fn sendrecv_replace(function: &'static Function, args: &Args) -> Outcome {
@@ -173,14 +179,20 @@ pub fn sendrecv_replace(function: &'static Function, args: &Args) -> Outcome {
 }
 
 #[inline(always)]
+fn receive_now(mpi: &mut Gate, incoming: Transfer) -> Result<(Status, i32), Fault> {
+    let mut request = ManuallyDrop::new(Request::new(Work::Receive(incoming)));
+    mpi.post(&mut request, Tests::Many)?;
+    Ok(mpi.conclude(ManuallyDrop::into_inner(request)))
+}
+
 fn exchange(mpi: &mut Gate, function: &Function, args: &Args, send: usize, incoming: Transfer) -> Outcome {
-    let mut receive = Request::new(Work::Receive(incoming));
-    mpi.post(&mut receive, if function.form == Form::Blocking { Tests::Many } else { Tests::None })
-        .inspect_err(|_| mpi.abandon(send))?;
     if function.form == Form::Blocking {
-        let ((status, error), (_, sending)) = (mpi.conclude(receive), mpi.wait_and_remove(send));
+        let (status, error) = receive_now(mpi, incoming).inspect_err(|_| mpi.abandon(send))?;
+        let (_, sending) = mpi.wait_and_remove(send);
         return report((status, if error == 0 { sending } else { error }), args[function.last()]);
     }
+    let mut receive = Request::new(Work::Receive(incoming));
+    mpi.post(&mut receive, Tests::None).inspect_err(|_| mpi.abandon(send))?;
     let mut both = Request::new(Work::Exchange(incoming.comm));
     (both.phase, both.parts) = (Phase::Waiting, [send, mpi.add_request(receive)].map(|part| Some(part as u32)));
     give(function, args, mpi.add_request(both))
@@ -230,8 +242,12 @@ pub fn receive_matched(function: &'static Function, args: &Args) -> Outcome {
     let matched = message.index().filter(is_message).map(|index| mpi.requests.remove(index));
     let comm = matched.as_ref().and_then(Request::subject).unwrap_or(dialect().world);
     let into = transfer(function, args, 0, 0, 0);
-    let mut request =
-        Request::new(Work::Other(Box::new(Other { subject: comm, held: Vec::new(), lent: Vec::new(), makes: None })));
+    let mut request = Request::new(Work::Other(Box::new(Other {
+        subject: comm,
+        held: Default::default(),
+        lent: Vec::new(),
+        makes: None,
+    })));
     match matched {
         Some(Request { work: Work::Matched(_, Some(letter)), .. }) => {
             let (status, error) = mpi.deliver(&letter, &into);

@@ -8,6 +8,7 @@ use crate::mail::Letter;
 use crate::real::real;
 use crate::state::Mpi;
 use crate::words::{Word, words};
+use smallvec::SmallVec;
 
 #[derive(Clone, Copy)]
 pub struct Transfer {
@@ -42,7 +43,7 @@ pub enum Work {
 /// Something that the library finishes with no more help from any program.
 pub struct Other {
     pub subject: Handle,
-    pub held: Vec<Handle>,
+    pub held: SmallVec<[Handle; 4]>,
     /// Arrays that the guest reads until then.
     #[expect(dead_code, reason = "they are only kept")]
     pub lent: Vec<Vec<u64>>,
@@ -89,6 +90,15 @@ impl Tests {
             }
         }
     }
+}
+
+/// Room for testing many requests at once, which is kept because programs do so in a loop.
+#[derive(Default)]
+pub struct Batch {
+    running: Vec<usize>,
+    reals: Vec<Handle>,
+    places: Vec<i32>,
+    statuses: Vec<Status>,
 }
 
 pub struct Request {
@@ -200,7 +210,11 @@ impl Mpi {
     #[inline(always)]
     pub fn remove_request(&mut self, index: usize) {
         self.let_go(index);
-        _ = self.requests.remove(index).standing().map(|object| self.disown(object));
+        let standing = self.requests[index].standing();
+        // Dropping it where it lies saves copying it out.
+        (self.requests[index].work, self.requests[index].copy) = (Work::Exchange(Handle(0)), None);
+        std::mem::forget(self.requests.remove(index));
+        _ = standing.map(|object| self.disown(object));
     }
 
     /// The guest has completed a request, and left its status there.
@@ -266,26 +280,38 @@ impl Mpi {
     }
 
     /// Like [`poll`](Self::poll) for each, but the library works only once.
+    #[inline(always)]
     pub fn poll_many(&mut self, indices: impl Iterator<Item = usize> + Clone) {
-        let mut running = Vec::new();
-        for index in indices {
-            match self.requests.get(index).map(|request| request.phase) {
-                Some(Phase::Running) => running.push(index),
-                Some(Phase::Waiting) => _ = self.poll(index),
-                _ => {}
-            }
+        let mut batch = self.batch.take().unwrap_or_default();
+        batch.running.clear();
+        let phase = |mpi: &Self, index| mpi.requests.get(index).map(|request: &Request| request.phase);
+        // These come first, since they may complete and remove others.
+        for index in indices.clone() {
+            _ = phase(self, index) == Some(Phase::Waiting) && self.poll_parts(index);
         }
-        running.retain(|index| self.requests.get(*index).is_some_and(|request| request.phase == Phase::Running));
-        if running.len() <= 1 {
-            return running.into_iter().for_each(|index| _ = self.poll(index));
+        batch.running.extend(indices.filter(|index| phase(self, *index) == Some(Phase::Running)));
+        match batch.running[..] {
+            [] => {}
+            [index] => _ = self.poll(index),
+            _ => self.test_some(&mut batch),
         }
-        let mut reals = dialect().array(Kind::Request, running.iter().map(|index| self.requests[*index].real));
-        let (mut count, mut places) = (0i32, Vec::<i32>::with_capacity(running.len()));
-        let mut statuses = Vec::<Status>::with_capacity(running.len());
-        let (places, statuses) = (Word::from(places.spare_capacity_mut()), Word::from(statuses.spare_capacity_mut()));
-        let code = real!(self, Testsome, running.len(), &mut reals[..], &mut count, places, statuses);
+        self.batch = Some(batch);
+    }
+
+    fn test_some(&mut self, batch: &mut Batch) {
+        fn room<T>(array: &mut Vec<T>, count: usize) -> Word {
+            array.reserve(count);
+            array.spare_capacity_mut().into()
+        }
+        let (length, mut count) = (batch.running.len(), 0i32);
+        let (reals, places) = (room(&mut batch.reals, length), room(&mut batch.places, length));
+        let statuses = room(&mut batch.statuses, length);
+        for (place, index) in batch.running.iter().enumerate() {
+            dialect().write(Kind::Request, reals, place, self.requests[*index].real);
+        }
+        let code = real!(self, Testsome, length, reals, &mut count, places, statuses);
         for nth in 0..count.max(0) as usize {
-            let index = running[places.plus(4 * nth).read::<i32>() as usize];
+            let index = batch.running[places.plus(4 * nth).read::<i32>() as usize];
             let status = dialect().status_at(statuses, nth).map(Status::read).unwrap_or_default();
             self.requests[index].status = status;
             self.completed(index, if code == 0 { 0 } else { status.get(Field::Error) });

@@ -8,7 +8,7 @@ use crate::guest::{self, Guest};
 use crate::mail::Mail;
 use crate::objects::Object;
 use crate::real::{self, Constants, Real};
-use crate::requests::Request;
+use crate::requests::{Batch, Request};
 use crate::words::Word;
 use crate::{adopt, arch};
 use ckpt_mpi_coord::Pace;
@@ -30,6 +30,7 @@ pub struct Mpi {
     pub everyone: Handle,
     pub objects: Slab<Object>,
     pub requests: Slab<Request>,
+    pub batch: Option<Box<Batch>>,
     /// Orders objects and requests by age.
     serial: u64,
     /// Requests that the program has freed before they were complete.
@@ -61,6 +62,7 @@ impl Mpi {
             everyone: Handle(0),
             objects: Slab::new(),
             requests: Slab::new(),
+            batch: None,
             serial: 0,
             abandoned: VecDeque::new(),
             mail: Mail::default(),

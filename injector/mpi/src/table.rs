@@ -71,6 +71,9 @@ pub struct Function {
     /// The places of the handles that are passed by value, and of what else the guest cannot take as it is.
     pub by_value: Vec<(usize, Kind)>,
     pub by_address: Vec<usize>,
+    /// The places of its arrays of handles, and of what a Fortran caller gets back in another form than C has.
+    pub arrays: Vec<usize>,
+    pub results: Vec<usize>,
     /// The first communicator, window or file: collective calls are counted on it, and errors raised.
     pub subject: Option<(usize, Param)>,
     /// The places of its first two buffers.
@@ -197,12 +200,19 @@ impl Function {
         let is_subject = |param: &Param| matches!(param, Param::In(kind) | Param::Ref(kind) if matches!(kind, Kind::Comm | Kind::Win | Kind::File | Kind::Session));
         let by_value = |(place, param)| if let Param::In(kind) = param { Some((place, kind)) } else { None };
         let is_by_address = |param: &Param| matches!(param, Param::Ref(_) | Param::Handles(..) | Param::Weights);
+        let places = |wanted: fn(&Param) -> bool| {
+            numbered().filter(|(_, param)| wanted(param)).map(|(place, _)| place).collect()
+        };
         let mut buffers = numbered().filter(|(_, param)| *param == Param::Buffer).map(|(place, _)| place);
         Self {
             buffers: buffers.next().zip(buffers.next()).map(Into::into),
             handler: handler(class),
             by_value: numbered().filter_map(by_value).collect(),
-            by_address: numbered().filter(|(_, param)| is_by_address(param)).map(|(place, _)| place).collect(),
+            by_address: places(is_by_address),
+            arrays: places(|param| matches!(param, Param::Requests | Param::Handles(..))),
+            results: places(|param| {
+                matches!(param, Param::Ref(_) | Param::Out(_) | Param::Requests | Param::Index | Param::Indices)
+            }),
             subject: numbered().find(|(_, param)| is_subject(param)),
             is_large: name.ends_with("_c"),
             is_brief: params.len() <= BRIEF && !params.iter().any(is_by_address),
@@ -233,6 +243,8 @@ impl Function {
             params: self.params.clone(),
             by_value: self.by_value.clone(),
             by_address: self.by_address.clone(),
+            arrays: self.arrays.clone(),
+            results: self.results.clone(),
             is_fortran,
             real: AtomicUsize::new(self.real().0),
             ..*self
@@ -306,6 +318,8 @@ mod tests {
             |name: &str| all.iter().rfind(|function| function.name == name).map(|function| function.params.len());
         assert_eq!(["MPI_Recv", "MPI_Irecv_c", "MPI_Recv_init", "MPI_Bcast_init"].map(params), [Some(7); 4]);
         assert_eq!(["MPI_File_iread_at_all", "MPI_Type_get_envelope_c"].map(params), [Some(6); 2]);
-        assert!(all.iter().all(|function| function.params.len() < crate::words::MAX_ARGS));
+        assert!(
+            all.iter().all(|function| function.params.len() < crate::words::MAX_ARGS && function.arrays.len() <= 2)
+        );
     }
 }
