@@ -85,11 +85,39 @@ fn overwrites_input(function: &Function, args: &Args) -> bool {
     })
 }
 
-/// The collectives whose latency matters are blocking and [brief](Function::is_brief).
+/// The collectives whose latency matters are [brief](Function::is_brief).
 pub fn collective(function: &'static Function, args: &Args) -> Outcome {
-    if function.form != Form::Blocking || !function.is_brief {
-        return any_collective(function, args);
+    match function.form {
+        Form::Blocking if function.is_brief => call_brief(function, args),
+        Form::Immediate if function.is_brief => start_brief(function, args),
+        _ => any_collective(function, args),
     }
+}
+
+#[inline(never)]
+fn start_brief(function: &'static Function, args: &Args) -> Outcome {
+    let (mpi, mut named) = (&mut enter(), [Handle(0); 3]);
+    for (handle, (place, kind)) in named.iter_mut().zip(function.by_value.iter().rev()) {
+        *handle = dialect().handle(*kind, args[*place]);
+    }
+    check(mpi.together(
+        named[0],
+        false,
+        #[inline(always)]
+        |mpi| {
+            let mut real = [Word(0); BRIEF];
+            mpi.translate(function, args, &mut real);
+            Some(guest::call(function.real(), &real).int())
+        },
+    ))?;
+    let place = args[function.last()];
+    let request = mpi.add_running(Work::Collective(named), dialect().read(Kind::Request, place, 0));
+    dialect().write(Kind::Request, place, 0, Handle::of(request));
+    SUCCESS
+}
+
+#[inline(never)]
+fn call_brief(function: &'static Function, args: &Args) -> Outcome {
     let (is_final, comm) = (overwrites_input(function, args), dialect().handle(Kind::Comm, args[function.last()]));
     check(enter().together(
         comm,

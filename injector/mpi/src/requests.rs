@@ -30,6 +30,8 @@ pub enum Mode {
 pub enum Work {
     Send(Transfer, Mode),
     Receive(Transfer),
+    /// A [brief](crate::table::Function::is_brief) collective call, with its communicator and other handles.
+    Collective([Handle; 3]),
     Other(Box<Other>),
     /// A persistent request of the guest's, as an object, and its communicator.
     Standing(Handle, Handle),
@@ -38,6 +40,18 @@ pub enum Work {
     General(Box<General>),
     /// A message on this communicator that a probe has matched. It is the guest's until a drain takes it.
     Matched(Handle, Option<Box<Letter>>),
+}
+
+impl Work {
+    /// What a transfer or a brief collective needs until it is complete.
+    #[inline(always)]
+    fn named(&self) -> Option<[Handle; 3]> {
+        match *self {
+            Self::Send(transfer, _) | Self::Receive(transfer) => Some([transfer.comm, transfer.datatype, Handle(0)]),
+            Self::Collective(named) => Some(named),
+            _ => None,
+        }
+    }
 }
 
 /// Something that the library finishes with no more help from any program.
@@ -140,6 +154,7 @@ impl Request {
         match &self.work {
             Work::Send(Transfer { comm, .. }, _) | Work::Receive(Transfer { comm, .. }) => Some(*comm),
             Work::Standing(_, comm) | Work::Exchange(comm) | Work::Matched(comm, _) => Some(*comm),
+            Work::Collective([comm, ..]) => Some(*comm),
             Work::Other(other) => Some(other.subject),
             Work::General(_) => None,
         }
@@ -153,11 +168,10 @@ impl Request {
         error.is_some()
     }
 
-    /// Whether it is a running send or receive whose completion only needs to be counted.
+    /// Whether it is a running send, receive or collective whose completion only needs to be counted.
     #[inline(always)]
     fn is_plain(&self) -> bool {
-        let is_transfer = matches!(self.work, Work::Send(_, Mode::Standard) | Work::Receive(_));
-        is_transfer
+        matches!(self.work, Work::Send(_, Mode::Standard) | Work::Receive(_) | Work::Collective(_))
             && self.holds
             && self.phase == Phase::Running
             && !self.is_persistent
@@ -175,35 +189,30 @@ impl Mpi {
     /// Keeps what a transfer names for as long as it may have to be posted.
     #[inline(always)]
     pub fn add_request(&mut self, mut request: Request) -> usize {
-        if let Work::Send(transfer, _) | Work::Receive(transfer) = request.work
+        if let Some(named) = request.work.named()
             && (request.phase != Phase::Done || request.is_persistent)
         {
             request.holds = true;
-            self.hold(transfer.comm);
-            self.hold(transfer.datatype);
+            named.into_iter().for_each(|handle| self.hold(handle));
         }
         self.requests.insert(request)
     }
 
+    #[inline(always)]
     pub fn add_running(&mut self, work: Work, real: Handle) -> usize {
-        self.requests.insert(Request { phase: Phase::Running, real, ..Request::new(work) })
+        self.add_request(Request { phase: Phase::Running, real, ..Request::new(work) })
     }
 
     #[inline(always)]
     fn let_go(&mut self, index: usize) {
         let request = &mut self.requests[index];
-        match &mut request.work {
-            Work::Send(transfer, _) | Work::Receive(transfer) if request.holds => {
-                let named = [transfer.comm, transfer.datatype];
-                request.holds = false;
-                named.into_iter().for_each(|handle| self.release(handle));
-            }
-            Work::Other(other) => {
-                let (held, made) = (std::mem::take(&mut other.held), other.makes.take());
-                _ = made.and_then(|comm| self.team(comm)).map(|team| team.is_pending = false);
-                held.into_iter().for_each(|handle| self.release(handle));
-            }
-            _ => {}
+        if let Some(named) = request.work.named().filter(|_| request.holds) {
+            request.holds = false;
+            named.into_iter().for_each(|handle| self.release(handle));
+        } else if let Work::Other(other) = &mut request.work {
+            let (held, made) = (std::mem::take(&mut other.held), other.makes.take());
+            _ = made.and_then(|comm| self.team(comm)).map(|team| team.is_pending = false);
+            held.into_iter().for_each(|handle| self.release(handle));
         }
     }
 
@@ -358,20 +367,15 @@ impl Gate {
         );
         for place in (0..count).filter(|_| have_arrived) {
             let (index, request) = (index(place), &self.requests[index(place)]);
-            let (Work::Send(Transfer { comm, datatype, .. }, _) | Work::Receive(Transfer { comm, datatype, .. })) =
-                request.work
-            else {
-                continue;
-            };
+            let Some(named) = request.work.named() else { continue };
             reap(place, &request.status);
             match request.work {
-                Work::Receive(_) => self.count_receipt(comm),
+                Work::Receive(Transfer { comm, .. }) => self.count_receipt(comm),
                 _ => gate::count(gate::DONE, 1),
             }
             // It owns nothing, and dropping it would copy it first.
             std::mem::forget(self.requests.remove(index));
-            self.release(comm);
-            self.release(datatype);
+            named.into_iter().for_each(|handle| self.release(handle));
         }
         have_arrived
     }

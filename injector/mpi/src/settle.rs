@@ -13,7 +13,7 @@ const LULL: Duration = Duration::from_micros(300);
 fn is_unfinished(request: &Request) -> bool {
     match request.work {
         Work::Matched(_, None) => true,
-        Work::Other(_) | Work::Standing(..) => request.phase == Phase::Running,
+        Work::Collective(_) | Work::Other(_) | Work::Standing(..) => request.phase == Phase::Running,
         _ => request.is_cancelled,
     }
 }

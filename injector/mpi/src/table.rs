@@ -80,7 +80,7 @@ pub struct Function {
     pub buffers: Option<[usize; 2]>,
     pub form: Form,
     pub is_large: bool,
-    /// It has at most [`BRIEF`] parameters, and none of those that are `by_address`.
+    /// It has at most [`BRIEF`] parameters, three that are `by_value`, and none that is `by_address`.
     pub is_brief: bool,
     /// Whether it is called through Open MPI's Fortran binding.
     pub is_fortran: bool,
@@ -215,7 +215,9 @@ impl Function {
             }),
             subject: numbered().find(|(_, param)| is_subject(param)),
             is_large: name.ends_with("_c"),
-            is_brief: params.len() <= BRIEF && !params.iter().any(is_by_address),
+            is_brief: params.len() <= BRIEF
+                && numbered().filter_map(by_value).count() <= 3
+                && !params.iter().any(is_by_address),
             is_fortran: false,
             takes_info: params.iter().any(|param| matches!(param, Param::In(Kind::Info) | Param::Ref(Kind::Info))),
             replaced: None,
