@@ -27,7 +27,8 @@ pub enum Event {
 
 /// The threads that have lately been asked to stop.
 static ASKED: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
-const MANY: usize = 256;
+/// So many at once are a burst.
+const SEVERAL: usize = 4;
 
 /// Hears what traced threads do.
 ///
@@ -94,8 +95,8 @@ impl Tracer {
     }
 }
 
-/// Waiting for any thread takes a look at every one that is traced. So once there are many, those that have been asked
-/// to stop are given a moment, and waited for by name.
+/// Waiting for any thread takes a look at every one that is traced. So when they are asked to stop faster than that,
+/// they are given a moment, and waited for by name.
 fn reap(statuses: &Sender<(Pid, i32)>) -> ! {
     let hear = |task: i32, flags: i32| {
         let mut status = 0;
@@ -104,24 +105,19 @@ fn reap(statuses: &Sender<(Pid, i32)>) -> ! {
         _ = (found > 0).then(|| statuses.send((Pid::from_raw(found), status)));
         found
     };
-    let (mut heard, mut awaited) = (0, Vec::new());
     loop {
-        let before = heard;
-        if heard >= MANY {
-            thread::sleep(Duration::from_millis(1));
+        let mut awaited = std::mem::take(&mut *lock(&ASKED));
+        while awaited.len() >= SEVERAL {
+            thread::sleep(Duration::from_micros(200));
             awaited.append(&mut lock(&ASKED));
-            awaited.retain(|task: &Pid| {
-                let found = hear(task.as_raw(), libc::WNOHANG);
-                heard += usize::from(found > 0);
-                found == 0
-            });
-        }
-        if heard == before {
-            heard += 1;
-            if hear(-1, 0) < 0 {
-                (heard, awaited, *lock(&ASKED)) = Default::default();
-                thread::park();
+            let before = awaited.len();
+            awaited.retain(|task| hear(task.as_raw(), libc::WNOHANG) == 0);
+            if awaited.len() == before {
+                break;
             }
+        }
+        if hear(-1, 0) < 0 {
+            thread::park();
         }
     }
 }
