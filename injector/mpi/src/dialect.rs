@@ -78,6 +78,17 @@ pub struct Errors {
     pub unsupported: i32,
 }
 
+/// The predefined types that hold a value and its index.
+pub struct Pairs {
+    /// `MPI_SHORT_INT`, and `MPI_2INT`, which has the same extent.
+    pub short: Handle,
+    pub plain: Handle,
+    /// Those whose padding lies at the end.
+    pub padded: [Handle; 3],
+    /// `MPI_REPLACE` and `MPI_NO_OP`.
+    pub copies: [Handle; 2],
+}
+
 pub struct Dialect {
     pub is_open_mpi: bool,
     nulls: [Handle; KINDS],
@@ -86,8 +97,8 @@ pub struct Dialect {
     pub no_process: Handle,
     pub byte: Handle,
     pub packed: Handle,
-    /// In Open MPI, the predefined types whose extent is more than their size.
-    pub padded: Option<[Handle; 4]>,
+    /// Only for Open MPI.
+    pub pairs: Option<Pairs>,
     pub fatal: Handle,
     pub returning: Handle,
     pub any_source: i32,
@@ -141,7 +152,7 @@ impl Dialect {
             no_process: Handle(0x6c00_0000),
             byte: Handle(0x4c00_010d),
             packed: Handle(0x4c00_010f),
-            padded: None,
+            pairs: None,
             fatal: Handle(0x5400_0000),
             returning: Handle(0x5400_0001),
             any_source: -2,
@@ -189,10 +200,12 @@ impl Dialect {
             no_process: object(c"ompi_message_no_proc"),
             byte: object(c"ompi_mpi_byte"),
             packed: object(c"ompi_mpi_packed"),
-            padded: Some(
-                [c"ompi_mpi_short_int", c"ompi_mpi_long_int", c"ompi_mpi_double_int", c"ompi_mpi_longdbl_int"]
-                    .map(&object),
-            ),
+            pairs: Some(Pairs {
+                short: object(c"ompi_mpi_short_int"),
+                plain: object(c"ompi_mpi_2int"),
+                padded: [c"ompi_mpi_long_int", c"ompi_mpi_double_int", c"ompi_mpi_longdbl_int"].map(&object),
+                copies: [c"ompi_mpi_op_replace", c"ompi_mpi_op_no_op"].map(&object),
+            }),
             fatal: object(c"ompi_mpi_errors_are_fatal"),
             returning: object(c"ompi_mpi_errors_return"),
             any_source: -1,

@@ -24,8 +24,12 @@ const NO_CACHES: [&str; 13] = [
     "MV2_USE_LAZY_MEM_UNREGISTER=0",
     "MVP_USE_LAZY_MEM_UNREGISTER=0",
 ];
-/// Open MPI's `treematch` has a race that hangs `MPI_Dist_graph_create`, and the shim's timing brings it out.
-const NO_REORDERING: &str = "OMPI_MCA_topo=^treematch";
+const AROUND_BUGS: [&str; 2] = [
+    // `treematch` has a race that hangs `MPI_Dist_graph_create`, and the shim's timing brings it out.
+    "OMPI_MCA_topo=^treematch",
+    // Open MPI 4 loses what it fetches element by element into a derived type, from memory that it has not allocated.
+    "OMPI_MCA_osc_rdma_network_max_amo=0",
+];
 /// Before glibc 2.35, the linker moves the program's `brk` to read its tunables.
 const WITHHELD: [&str; 3] = ["LD_PRELOAD", "LD_AUDIT", "GLIBC_TUNABLES"];
 
@@ -58,7 +62,7 @@ impl Additions {
     pub fn applied(&self, greeting: &Greeting) -> Vec<CString> {
         let given = greeting.environment.iter().map(|entry| &entry[..]).chain(self.entries.iter().map(Vec::as_slice));
         let entries =
-            given.chain(NO_CACHES.map(str::as_bytes)).chain([NO_REORDERING.as_bytes(), GUEST_MARKER.to_bytes()]);
+            given.chain(NO_CACHES.into_iter().chain(AROUND_BUGS).map(str::as_bytes)).chain([GUEST_MARKER.to_bytes()]);
         let split = entries.filter_map(|entry| {
             entry.iter().position(|byte| *byte == b'=').map(|end| (&entry[..end], entry[end + 1..].to_vec()))
         });

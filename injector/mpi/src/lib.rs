@@ -32,6 +32,7 @@ mod mail;
 mod messages;
 mod objects;
 mod ops;
+mod pairs;
 mod partitioned;
 mod real;
 mod rebuild;

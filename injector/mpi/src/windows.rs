@@ -8,7 +8,7 @@ use crate::gate::{Gate, enter};
 use crate::objects::{Recipe, digest};
 use crate::real::real;
 use crate::state::Mpi;
-use crate::table::{Function, Param};
+use crate::table::Function;
 use crate::words::{Args, Word, words};
 use memmap2::{MmapMut, MmapRaw};
 use std::os::unix::fs::OpenOptionsExt;
@@ -21,6 +21,12 @@ pub enum Flavor {
     Allocated,
     Dynamic,
     Shared,
+}
+
+impl Flavor {
+    pub fn is_allocated(self) -> bool {
+        matches!(self, Self::Allocated | Self::Shared)
+    }
 }
 
 #[derive(Default)]
@@ -261,28 +267,10 @@ fn opening(function: &'static Function, args: &Args, change: impl FnOnce(&mut Wi
         mpi.keep_pace(handle);
     }
     let mut prepared = mpi.prepare(function, args);
-    let arrays =
-        dialect().padded.map_or_else(Vec::new, |padded| wrap_arrays(mpi, function, args, &mut prepared.args, padded));
+    let arrays = mpi.mend_pairs(function, args, &mut prepared.args)?;
     let outcome = mpi.call_prepared(function, args, prepared);
     arrays.into_iter().for_each(|mut array| _ = real!(mpi, Type_free, &mut array));
     outcome.inspect(|_| _ = mpi.window(handle).map(change))
-}
-
-/// Open MPI 4 accumulates arrays of `MPI_DOUBLE_INT` and the like wrongly, unless it has allocated the window's memory,
-/// which it never has here. As one element of a derived type they come out right. Gives the types that are made.
-#[inline(always)]
-fn wrap_arrays(mpi: &Mpi, function: &Function, given: &Args, args: &mut Args, padded: [Handle; 4]) -> Vec<Handle> {
-    let mut made = Vec::new();
-    for (place, _) in function.by_value.iter().copied().filter(|(_, kind)| *kind == Kind::Type) {
-        let (element, mut array) = (dialect().handle(Kind::Type, given[place]), Handle(0));
-        if padded.contains(&element) && function.params[place - 1] == Param::Count && args[place - 1].int() > 1 {
-            real!(mpi, Type_create_hindexed, 1, &args[place - 1].int(), &0usize, args[place], &mut array);
-            real!(mpi, Type_commit, &mut array);
-            (args[place - 1], args[place]) = (Word(1), array.into());
-            made.push(array);
-        }
-    }
-    made
 }
 
 pub fn attach(function: &'static Function, args: &Args) -> Outcome {

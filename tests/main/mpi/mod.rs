@@ -58,7 +58,7 @@ programs! {
     error_handlers_and_codes_are_kept,
 
     fenced_windows_keep_their_contents,
-    padded_pairs_accumulate_rightly,
+    allocated_windows_accumulate_rightly,
     posted_windows_keep_their_contents,
     locked_windows_keep_their_contents,
     lock_all_epoch_lasts_the_whole_run,
