@@ -24,6 +24,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(100);
+/// Describing so much memory leaves a core idle for long enough to prepare the writer.
+const LARGE_BYTES: u64 = 256 << 20;
 
 /// A running job, as its supervisor knows it.
 pub struct Job {
@@ -182,6 +184,7 @@ impl Checkpointer {
         let mut staging = if then == Then::RunOn {
             Staging::for_job(job.keeper, sharers, self.tracker.steady_bytes())
         } else {
+            (job.weigh() >= LARGE_BYTES).then(|| writer.warm_up()).transpose()?;
             Staging::default()
         };
         let (mut saver, mut unsynced) = (Saver::new(&writer, meter), Unsynced::default());

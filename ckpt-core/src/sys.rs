@@ -95,6 +95,12 @@ pub fn pidfd(process: Pid) -> nix::Result<OwnedFd> {
     unsafe { adopt(libc::syscall(libc::SYS_pidfd_open, process.as_raw(), 0)) }
 }
 
+/// Helps a process that has been killed to give back its memory, which alone takes it 80 ms a GiB. From Linux 5.15.
+pub fn free_memory(process: Pid) -> nix::Result<()> {
+    // SAFETY: it takes no address, and does nothing to a process that is not dying.
+    Errno::result(unsafe { libc::syscall(libc::SYS_process_mrelease, pidfd(process)?.as_raw_fd(), 0) }).map(drop)
+}
+
 pub fn option_bytes(socket: impl AsFd, level: i32, name: i32, room: usize) -> nix::Result<Vec<u8>> {
     let (mut value, mut length) = (vec![0u8; room], room as u32);
     // SAFETY: there is room for `length` bytes.

@@ -51,6 +51,11 @@ impl Writer {
         Ok(Self { access: access.clone(), claims, members: Mutex::default(), spool })
     }
 
+    /// Prepares for much data while the caller does something else.
+    pub fn warm_up(&self) -> Result<()> {
+        lock(&self.spool).as_mut().map_err(|error| error.clone())?.warm_up()
+    }
+
     /// The means for one thread to add chunks.
     pub fn lane(&self) -> WriteLane<'_> {
         WriteLane { writer: self, encoder: None, sealed: Vec::new() }

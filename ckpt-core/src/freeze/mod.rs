@@ -17,7 +17,7 @@ use crate::arch::vector::Vector;
 use crate::call;
 use crate::proc::{self, Area, Fields, Memory};
 use crate::remote::{Remote, Seat};
-use crate::sys::Listener;
+use crate::sys::{self, Listener};
 use crate::types::{Span, busy};
 use anyhow::{Context as _, Result, bail};
 use ckpt_abi::settings::Settings;
@@ -113,6 +113,7 @@ impl Frozen {
         for parked in self.live() {
             _ = nix::sys::signal::kill(parked.pid, nix::sys::signal::SIGKILL);
         }
+        self.live().for_each(|parked| _ = sys::free_memory(parked.pid));
     }
 }
 

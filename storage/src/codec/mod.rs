@@ -57,7 +57,9 @@ impl Encoder {
     /// Returns something shorter than `plain`, or else `plain` itself.
     pub fn encode<'a>(&'a mut self, plain: &'a [u8]) -> &'a [u8] {
         let plan = self.planner.choose(plain, &mut self.coder);
-        self.coder.encode(plan, plain).0
+        let (stored, useful) = self.coder.encode(plan, plain);
+        self.planner.learn(useful);
+        stored
     }
 }
 

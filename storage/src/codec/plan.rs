@@ -44,6 +44,13 @@ impl Planner {
         }
     }
 
+    /// zstd may pay on a plane of the sample, and not on that of a whole chunk.
+    pub fn learn(&mut self, useful: Plan) {
+        if let (Some((_, plan)), Plan::Planes { .. }) = (&mut self.latest, useful) {
+            *plan = useful;
+        }
+    }
+
     fn trial(&mut self, plain: &[u8], look: &Look, coder: &mut Coder) -> Plan {
         self.sample.clear();
         for part in words::middles(plain.as_chunks::<8>().0, SAMPLE_RUNS, RUN_BYTES / 8) {

@@ -13,7 +13,7 @@ const PACKED: u8 = 2;
 const ZSTD: u8 = 3;
 
 /// zstd is many times slower than the other modes, so it has to save one byte in so many of the plane.
-const ZSTD_GAIN_ONE_IN: usize = 16;
+const ZSTD_GAIN_ONE_IN: usize = 4;
 
 /// A plane is sparse if all but one byte in so many are the same.
 const SPARSE_ONE_IN: usize = 128;

@@ -97,6 +97,19 @@ impl Spool {
         Self { outlet: outlet.into(), segment_bytes, current: None, slots: Vec::new(), allocated: 0, flusher: None }
     }
 
+    /// Has another thread fault in half of the segments, which takes a virtual machine 5 ms for each.
+    pub fn warm_up(&mut self) -> Result<()> {
+        if self.flusher.is_none() {
+            let segments = (0..self.most_segments() / 2).map(|_| self.allocate(true)).collect::<Result<_>>()?;
+            self.flusher = Some(Flusher::start(self.outlet.clone(), segments)?);
+        }
+        Ok(())
+    }
+
+    fn most_segments(&self) -> usize {
+        (self.outlet.buffer_bytes / self.segment_bytes).max(2)
+    }
+
     /// After an error, the spool is only good for dropping.
     pub fn append(&mut self, entry: Entry, stored: &[u8]) -> Result<()> {
         if self.current.as_ref().is_some_and(|(_, len, _)| len + stored.len() > self.segment_bytes) {
@@ -118,7 +131,7 @@ impl Spool {
         self.slots.extend(entries.into_iter().scan(offset, |next, entry| {
             Some(Slot { entry, offset: mem::replace(next, *next + u64::from(entry.stored_len)) })
         }));
-        let flusher = self.flusher.take().map_or_else(|| Flusher::start(self.outlet.clone()), Ok)?;
+        let flusher = self.flusher.take().map_or_else(|| Flusher::start(self.outlet.clone(), Vec::new()), Ok)?;
         // If the thread has failed, it has said why.
         let _ = self.flusher.insert(flusher).submit.send((Full { segment, len, offset }, is_last));
         Ok(())
@@ -139,13 +152,14 @@ impl Spool {
 
     /// An empty segment; waits for the disk if all are in use.
     fn spare(&mut self) -> Result<MmapMut> {
-        let may_allocate = self.allocated < (self.outlet.buffer_bytes / self.segment_bytes).max(2);
+        let may_allocate = self.allocated < self.most_segments();
         let written = if may_allocate { self.hear(Duration::ZERO).unwrap_or(Ok(None)) } else { self.await_word() };
-        if let Some(segment) = written? {
-            return Ok(segment);
-        }
+        written?.map_or_else(|| self.allocate(self.allocated > 0), Ok)
+    }
+
+    fn allocate(&mut self, will_fill: bool) -> Result<MmapMut> {
         let segment = MmapMut::map_anon(self.segment_bytes).cannot("allocate a buffer for", &self.outlet.place)?;
-        if self.allocated > 0 {
+        if will_fill {
             // Huge pages are quicker to fault in and to pin, and make larger requests to the disk.
             let _ = segment.advise(Advice::HugePage);
         }
@@ -155,17 +169,22 @@ impl Spool {
 
     /// Returns where the chunks are, when all are written, though not synced.
     pub fn finish(mut self) -> Result<Vec<Slot>> {
+        let has_last = self.current.is_some();
         self.hand_over(true)?;
-        while self.flusher.is_some() && self.await_word()?.is_some() {}
+        while has_last && self.await_word()?.is_some() {}
         Ok(self.slots)
     }
 }
 
 impl Flusher {
     /// Nothing waits for the thread to end, since the disk may hang.
-    fn start(outlet: Arc<Outlet>) -> Result<Self> {
+    fn start(outlet: Arc<Outlet>, fresh: Vec<MmapMut>) -> Result<Self> {
         let ((submit, full), (give_back, written), place) = (mpsc::channel(), mpsc::channel(), outlet.place.clone());
         let body = move || {
+            for mut segment in fresh {
+                segment.iter_mut().step_by(BLOCK_BYTES).for_each(|byte| *byte = 1);
+                let _ = give_back.send(Ok(Some(segment)));
+            }
             let outcome = flush(&outlet, full, &give_back);
             drop(outlet);
             let _ = give_back.send(outcome.map(|()| None));
