@@ -24,7 +24,7 @@ static _Alignas(16) char sent[ROOM], found[ROOM], expected[ROOM], packed[2][ROOM
 static char *own;
 static MPI_Win window;
 
-static void fill(char *data, Element element, int count, int seed) {
+static void populate(char *data, Element element, int count, int seed) {
     MPI_Aint bound, extent;
     MPI_Type_get_extent(element.type, &bound, &extent);
     for (int i = 0; i < count; i++)
@@ -46,9 +46,9 @@ static void try(Element element, MPI_Op op, int length, enum Layout layout, bool
         MPI_Type_vector(length, 1, layout == STRIDED ? 2 : 1, element.type, &type);
         MPI_Type_commit(&type);
     }
-    fill(own, element, span, rank + rounds);
-    fill(sent, element, span, rank + 11);
-    fill(found, element, span, 3);
+    populate(own, element, span, rank + rounds);
+    populate(sent, element, span, rank + 11);
+    populate(found, element, span, 3);
     MPI_Win_fence(0, window);
     if (!fetches)
         MPI_Accumulate(sent, count, type, right, 0, count, type, op, window);
@@ -58,10 +58,10 @@ static void try(Element element, MPI_Op op, int length, enum Layout layout, bool
         MPI_Get_accumulate(sent, count, type, found, count, type, right, 0, count, type, op, window);
     MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
 
-    fill(expected, element, span, right + rounds);
+    populate(expected, element, span, right + rounds);
     CHECK(!fetches || are_equal(found, expected, count, type));
-    fill(expected, element, span, op == MPI_REPLACE ? left + 11 : rank + rounds);
-    fill(sent, element, span, left + 11);
+    populate(expected, element, span, op == MPI_REPLACE ? left + 11 : rank + rounds);
+    populate(sent, element, span, left + 11);
     if (op == element.op)
         MPI_Reduce_local(sent, expected, span, element.type, op);
     CHECK(are_equal(own, expected, count, type));
