@@ -269,7 +269,7 @@ impl Checkpointer {
         };
         let table = Table::new(&job.inherited)?;
         let (descriptions, objects) = descriptors::capture(&table, &mut capture)?;
-        capture.files.forwarded(&job.inherited);
+        capture.witness.enter_outlets(job, &mut capture.files);
         capture.witness.enter_inputs(&mut capture.files);
         let files = capture.files.finish(&mut saver, &mut self.known, &mut unsynced);
         saver.while_frozen(&mut Staging::default())?;
@@ -320,7 +320,7 @@ fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl S
     });
     let processes = processes.collect::<Result<_>>()?;
     let (system_v, attached) = ipc::capture(capture)?;
-    capture.files.forwarded(&job.inherited);
+    capture.witness.enter_outlets(job, &mut capture.files);
     std::mem::take(&mut capture.witness.launchers_files).iter().for_each(|path| capture.files.written_for_job(path));
     capture.witness.enter_inputs(&mut capture.files);
     let scratch_directories = capture.witness.enter_scratch(&mut capture.files).iter().map(BytePath::from).collect();

@@ -120,6 +120,7 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
         witness.adopt(directory);
     }
     for (file, path) in image.files.iter().map(|file| (file, map.apply(&file.path))) {
+        witness.outlets.extend(file.sought.map(|number| (number, path.clone())));
         match file.role {
             _ if file.input => witness.reading(&path, matches!(file.role, Role::Output { .. })),
             Role::Output { .. } | Role::Stream { .. } => witness.writing(&path, file.scratch),

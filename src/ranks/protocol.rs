@@ -71,6 +71,9 @@ pub struct Facts {
     /// Whether a node that is cut off ends its ranks, since they will be restarted elsewhere.
     #[n(9)]
     pub fences: bool,
+    /// The outputs that a launcher outside the job forwards to no known file.
+    #[n(10)]
+    pub unplaced: Vec<i32>,
 }
 
 #[derive(Clone, Encode, Decode)]

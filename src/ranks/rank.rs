@@ -117,7 +117,7 @@ pub fn supervise(
         command,
         cpu_level,
         &birthright,
-        streams::relayed(Inherited::all()?)?,
+        streams::for_rank(member.rank, &member.ticket.job)?,
         member.preload(&notices)?,
         &notices,
     )?;
@@ -227,7 +227,7 @@ impl Rank {
             Some(code) => {
                 watch.keeper.order(ckpt_restart::Order::Leave);
                 let legacy = lock(&watch.witness)
-                    .bequeath()
+                    .bequeath(&watch.job)
                     .inspect_err(|error| alert(format_args!("rank {}: {error:#}", member.rank)));
                 member.hub.retire(News::Ended(member.rank, code as u8, legacy.unwrap_or_default()));
                 member.depot.iter().for_each(Counter::leave);

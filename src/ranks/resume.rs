@@ -12,7 +12,6 @@ use crate::job::JobDir;
 use crate::levels::depot::Counter;
 use crate::supervisor::Supervised;
 use anyhow::{Context, Result, ensure};
-use ckpt_core::descriptors::Inherited;
 use ckpt_core::files::Aside;
 use ckpt_core::image::Image;
 use ckpt_core::sys::Listener;
@@ -108,7 +107,7 @@ pub fn resume(
     let restored = opened.and_then(|(reader, mut image, mut annex)| {
         _ = debugs.then(|| image.stop_leaves());
         let input = Input::interpose(annex.input.take().map(|(bytes, has_ended)| (bytes.0, has_ended)))?;
-        let mut inherited = streams::relayed(Inherited::all()?)?;
+        let mut inherited = streams::for_rank(member.rank, &member.ticket.job)?;
         for given in &mut inherited {
             given.number = numbers
                 .iter()

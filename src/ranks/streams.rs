@@ -1,5 +1,6 @@
 //! The output that a launcher forwards. It is not saved, so at a checkpoint it must hold none.
 
+use super::protocol::Facts;
 use anyhow::{Result, bail, ensure};
 use ckpt_core::descriptors::Inherited;
 use ckpt_core::proc::{self, Fields};
@@ -54,11 +55,25 @@ fn slurms_daemon(number: RawFd) -> Option<Pid> {
     (stream_of(task, number)?.ino() == own.ino()).then_some(line[place])
 }
 
-/// Puts a relay before each output that Slurm reads.
-pub fn relayed(mut streams: Vec<Inherited>) -> Result<Vec<Inherited>> {
-    let outputs = streams.iter_mut().filter(|given| matches!(given.number, 1 | 2));
-    outputs.filter(|given| slurms_daemon(given.number).is_some()).try_for_each(Inherited::interpose_relay)?;
+/// The outputs that something forwards to no known file.
+pub fn unplaced(streams: &[Inherited]) -> Vec<RawFd> {
+    let outputs = streams.iter().filter(|given| matches!(given.number, 1 | 2) && given.is_channel());
+    outputs.filter(|given| given.outlet.is_none()).map(|given| given.number).collect()
+}
+
+/// Puts a relay before each output that Slurm reads. Checkpoints look for the files of those that are `sought`.
+pub fn relayed(mut streams: Vec<Inherited>, sought: &[RawFd]) -> Result<Vec<Inherited>> {
+    for given in streams.iter_mut().filter(|given| matches!(given.number, 1 | 2)) {
+        if slurms_daemon(given.number).is_some() {
+            given.interpose_relay(sought.contains(&given.number))?;
+        }
+    }
     Ok(streams)
+}
+
+/// What the supervisor of a rank gives it.
+pub fn for_rank(rank: u32, job: &Facts) -> Result<Vec<Inherited>> {
+    relayed(Inherited::all()?, if rank == 0 { &job.unplaced } else { &[] })
 }
 
 /// The inodes of a process's sockets, if it is this user's.

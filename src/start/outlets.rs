@@ -88,6 +88,8 @@ impl Outlets {
 
     /// The same as a job gets it. If that is a launcher's stand-in, rank 0 has a supervisor of its own.
     pub fn for_job(&self) -> Result<Vec<Inherited>> {
-        if outside::rank().is_some() { self.inherited() } else { streams::relayed(self.inherited()?) }
+        let inherited = self.inherited()?;
+        let unplaced = streams::unplaced(&inherited);
+        if outside::rank().is_some() { Ok(inherited) } else { streams::relayed(inherited, &unplaced) }
     }
 }

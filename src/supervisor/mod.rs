@@ -111,7 +111,7 @@ pub fn supervise(
 ) -> Result<u8> {
     let ((sender, events), lease) = (channel(), Arc::new(lease));
     _ = lease.running(supervised.job.keeper, supervised.job.top);
-    let facts = ranks::facts(&dir, &record, supervised.job.cpu_level, cast.is_experiment);
+    let facts = ranks::facts(&dir, &record, &supervised.job, cast.is_experiment);
     // The drain's thread must not take the job's signals.
     signals::hold_all()?;
     let vault = Vault::open(&dir, lease.clone(), &record, ledger, cast.from).inspect_err(|_| end_descendants())?;

@@ -6,9 +6,10 @@ use crate::output::{alert, event};
 use crate::ranks::conductor::Conductor;
 use crate::ranks::protocol::{Facts, Order, Resumption};
 use crate::ranks::steps::{Board, Step};
+use crate::ranks::{outside, streams};
 use crate::start::{judge_changes, warn_of_changes};
 use anyhow::{Result, ensure};
-use ckpt_core::arch::cpu::Level;
+use ckpt_core::capture::Job;
 use ckpt_storage::CheckpointId;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
@@ -84,14 +85,15 @@ pub fn resumed_steps(
     Ok(board)
 }
 
-pub(super) fn facts(dir: &JobDir, record: &Record, cpu_level: Option<Level>, is_experiment: bool) -> Facts {
+pub(super) fn facts(dir: &JobDir, record: &Record, job: &Job, is_experiment: bool) -> Facts {
     Facts {
         dir: (&dir.path).into(),
         trust: dir.access.trust,
         levels: dir.levels.clone(),
         spill: (&dir.spill).into(),
         home: record.identity.directory.clone(),
-        cpu_level,
+        cpu_level: job.cpu_level,
+        unplaced: outside::rank().map(|_| streams::unplaced(&job.inherited)).unwrap_or_default(),
         moves: record.map(0).pairs(),
         began: record.began,
         attempt: record.attempts,

@@ -24,7 +24,7 @@ mod timerfd;
 mod unix;
 
 pub use io_uring::{Rings, ring_queue};
-pub use relay::Relay;
+pub use relay::{LastWords, Relay};
 pub use stream::{Inherited, Outlet};
 pub use table::{Descriptor, Descriptors, Held, Table};
 

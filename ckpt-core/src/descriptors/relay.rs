@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{PipeReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 /// Slurm passes a longer line on in pieces of this length.
 const PIECE: usize = 1024;
@@ -17,13 +17,23 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Relay {
     sink: File,
+    /// When it began, if the file that Slurm writes to is unknown.
+    seeks_since: Option<SystemTime>,
     state: Mutex<State>,
+}
+
+/// What a file that Slurm writes the stream to can be told by.
+pub struct LastWords {
+    pub since: SystemTime,
+    pub lines: Vec<u8>,
 }
 
 struct State {
     /// Nothing once the sink is closed, so that the job finds that out.
     source: Option<PipeReader>,
     unended: Vec<u8>,
+    /// The end of the lines that have been passed on.
+    recent: Vec<u8>,
 }
 
 impl State {
@@ -35,6 +45,9 @@ impl State {
         let unread = self.unread() as u64;
         self.source.as_ref().map(|source| source.take(unread).read_to_end(&mut self.unended)).transpose()?;
         let last_line = self.unended.len() - memchr::memrchr(b'\n', &self.unended).map_or(0, |end| end + 1);
+        let ended = &self.unended[..self.unended.len() - last_line];
+        self.recent.extend_from_slice(&ended[ended.len().saturating_sub(PIECE)..]);
+        self.recent.drain(..self.recent.len().saturating_sub(PIECE));
         let whole = self.unended.len() - last_line % PIECE;
         sink.write_all(self.unended.drain(..whole).as_slice())
     }
@@ -42,10 +55,12 @@ impl State {
 
 impl Relay {
     /// Gives the job's end too.
-    pub fn to(sink: OwnedFd) -> Result<(Self, OwnedFd)> {
+    pub fn to(sink: OwnedFd, seeks: bool) -> Result<(Self, OwnedFd)> {
         let (source, inlet) = std::io::pipe()?;
-        let state = Mutex::new(State { source: Some(source), unended: Vec::new() });
-        Ok((Self { sink: sink.into(), state }, inlet.into()))
+        let state = Mutex::new(State { source: Some(source), unended: Vec::new(), recent: Vec::new() });
+        // The times of files lag behind the clock.
+        let seeks_since = seeks.then(|| SystemTime::now() - PATIENCE);
+        Ok((Self { sink: sink.into(), seeks_since, state }, inlet.into()))
     }
 
     pub fn sink(&self) -> BorrowedFd<'_> {
@@ -71,6 +86,13 @@ impl Relay {
                 None => std::thread::sleep(Duration::from_micros(100)),
             }
         }
+    }
+
+    /// Nothing if there is no file to seek, or nothing to tell it by.
+    pub fn last_words(&self) -> Option<LastWords> {
+        let (since, recent) = (self.seeks_since?, &lock(&self.state).recent);
+        let cut = if recent.len() < PIECE { 0 } else { memchr::memchr(b'\n', recent)? + 1 };
+        (!recent[cut..].trim_ascii().is_empty()).then(|| LastWords { since, lines: recent[cut..].to_vec() })
     }
 
     /// A restart will finish the line.

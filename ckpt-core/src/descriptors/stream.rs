@@ -66,8 +66,8 @@ impl Inherited {
         Ok(inherited.collect::<Result<_, _>>()?)
     }
 
-    pub fn interpose_relay(&mut self) -> Result<()> {
-        let (relay, inlet) = Relay::to(self.fd.try_clone()?)?;
+    pub fn interpose_relay(&mut self, seeks: bool) -> Result<()> {
+        let (relay, inlet) = Relay::to(self.fd.try_clone()?, seeks)?;
         (self.relay, self.fd) = (Some(Arc::new(relay)), inlet);
         Ok(())
     }

@@ -2,7 +2,6 @@
 
 use super::{File, FileId, REWRITABLE_LIMIT, Role, SMALL_LIMIT, Stamp};
 use crate::contents::{Content, ContentId, Kind, Origin, Saver, Window};
-use crate::descriptors::Inherited;
 use crate::proc::{self, Area, Memory};
 use crate::types::{PAGE, Span};
 use anyhow::{Context, Result, ensure};
@@ -57,6 +56,7 @@ struct Usage {
     executable: bool,
     /// For a standard stream that is written, whether others may write to it too.
     stream: Option<bool>,
+    sought: Option<i32>,
     scratch: bool,
     /// Its state when the job read it.
     input: Option<Stamp>,
@@ -145,12 +145,13 @@ impl Files {
         Ok(id)
     }
 
-    /// Enters the files that these streams are forwarded to, unless the job has them itself.
-    pub fn forwarded(&mut self, streams: &[Inherited]) {
-        for path in streams.iter().filter_map(|stream| Some(&stream.outlet.as_ref()?.path)) {
-            if path.metadata().is_ok_and(|file| self.find(&file).is_none()) {
-                super::refill::await_launcher(path);
-                _ = path.metadata().map(|file| self.enter_named(path, &file).1.stream = Some(true));
+    /// Enters a file that a stream is forwarded to, unless the job has it itself.
+    pub fn forwarded(&mut self, path: &Path, sought: Option<i32>) {
+        if path.metadata().is_ok_and(|file| self.find(&file).is_none()) {
+            super::refill::await_launcher(path);
+            if let Ok(file) = path.metadata() {
+                let usage = self.enter_named(path, &file).1;
+                (usage.stream, usage.sought) = (Some(true), sought);
             }
         }
     }
@@ -268,6 +269,7 @@ impl Files {
                 held: usage.held,
                 input,
                 scratch: usage.scratch,
+                sought: usage.sought,
             }
         });
         files.collect()

@@ -7,6 +7,7 @@ mod restore;
 
 pub use aside::Aside;
 pub use capture::{Files, Known, Unsynced};
+pub(crate) use refill::LAUNCHER_DELAY;
 pub(crate) use restore::cut_unsynced;
 pub use restore::{Finding, Opened, Rollback, put_back_outputs, rewind_streams};
 
@@ -51,6 +52,9 @@ pub struct File {
     /// Whether the job has made it in one of the node's own temporary directories.
     #[n(8)]
     pub scratch: bool,
+    /// The stream that a launcher on another host has been found to write to it.
+    #[n(9)]
+    pub sought: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]

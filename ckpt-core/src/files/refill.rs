@@ -17,7 +17,7 @@ const LINE_BYTES: u64 = 1 << 20;
 /// How long another restart may take over the same file.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// How long a launcher may take to pass something on, and how long it is waited for if it never rests.
-const QUIET: Duration = Duration::from_millis(60);
+pub const LAUNCHER_DELAY: Duration = Duration::from_millis(60);
 const RESTLESS: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(5);
 
@@ -25,7 +25,7 @@ const POLL: Duration = Duration::from_millis(5);
 pub fn await_launcher(path: &Path) {
     let (size, began) = (|| path.metadata().map(|file| file.len()).ok(), Instant::now());
     let (mut last, mut since) = (size(), began);
-    while since.elapsed() < QUIET && began.elapsed() < RESTLESS {
+    while since.elapsed() < LAUNCHER_DELAY && began.elapsed() < RESTLESS {
         std::thread::sleep(POLL);
         if std::mem::replace(&mut last, size()) != last {
             since = Instant::now();

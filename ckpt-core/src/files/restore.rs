@@ -62,6 +62,9 @@ impl File {
     fn refill(&self, path: &Path, streams: &[Inherited], loader: Loader) -> Result<()> {
         let way = streams.iter().find_map(|stream| match &stream.outlet {
             Some(outlet) => (outlet.path == path).then(|| (!outlet.appends).then(|| stream.sink())),
+            None if self.sought == Some(stream.number) && stream.is_channel() => {
+                path.metadata().is_ok_and(|now| now.len() < self.stamp.size).then(|| Some(stream.sink()))
+            }
             None => (stream.number > 0 && stream.is_file(path) == Some(true)).then(|| Some(stream.fd.as_fd())),
         });
         way.filter(|_| self.is_stored(loader)).map_or(Ok(()), |through| refill(self, path, through, loader))

@@ -1,6 +1,7 @@
 //! What the witnesses of one job's ranks tell each other. A file that one has read is no input if another writes it.
 
 use super::Witness;
+use crate::capture::Job;
 use crate::files::Unsynced;
 use crate::types::BytePath;
 use anyhow::Result;
@@ -21,6 +22,8 @@ pub struct Legacy {
     written: Vec<BytePath>,
     #[n(2)]
     scratch: Vec<BytePath>,
+    #[n(3)]
+    outlets: Vec<(i32, BytePath)>,
 }
 
 /// Whether other nodes have another file at this path, or none. They all see `shared`, which is
@@ -51,20 +54,23 @@ impl Witness {
     }
 
     /// Makes what the rank has written durable, since no checkpoint will.
-    pub fn bequeath(&mut self) -> Result<Legacy> {
+    pub fn bequeath(&mut self, job: &Job) -> Result<Legacy> {
         let mut unsynced = Unsynced::default();
         _ = self.catch_up();
+        self.seek_outlets(job);
         self.take_unsynced(&mut unsynced);
         unsynced.sync()?;
         let (inputs, written) =
             (self.inputs.paths().map(BytePath::from), self.inputs.written().iter().map(BytePath::from));
         let scratch = self.scratch.iter().filter(|path| path.exists()).map(BytePath::from);
-        Ok(Legacy { inputs: inputs.collect(), written: written.collect(), scratch: scratch.collect() })
+        let outlets = self.outlets.iter().map(|(number, path)| (*number, path.into())).collect();
+        Ok(Legacy { inputs: inputs.collect(), written: written.collect(), scratch: scratch.collect(), outlets })
     }
 
     pub fn inherit(&mut self, legacy: &Legacy) {
         legacy.written.iter().for_each(|path| self.written_elsewhere(path));
         legacy.inputs.iter().for_each(|path| self.reading(path, false));
         legacy.scratch.iter().for_each(|path| self.adopt(path));
+        self.outlets.extend(legacy.outlets.iter().map(|(number, path)| (*number, path.0.clone())));
     }
 }

@@ -2,6 +2,7 @@
 
 mod company;
 mod inputs;
+mod outlets;
 mod paths;
 
 pub use company::{Legacy, is_nodes_own};
@@ -33,6 +34,8 @@ pub struct Witness {
     pub has_company: bool,
     /// The files that launchers are writing the job's output to, for the checkpoint that is under way.
     pub launchers_files: Vec<PathBuf>,
+    /// By stream, the files that a launcher on another host has been found to write to.
+    pub outlets: BTreeMap<i32, PathBuf>,
     /// The job's working directory, by its real name and by the shell's.
     home: PathBuf,
     logical_home: PathBuf,
@@ -62,6 +65,7 @@ impl Witness {
             node_journal: None,
             has_company: false,
             launchers_files: Vec::new(),
+            outlets: BTreeMap::new(),
             home: home.to_owned(),
             logical_home: logical_name(home),
             checkpoints: checkpoints.to_owned(),
