@@ -94,21 +94,12 @@ impl Mpi {
     /// For the common calls, since moving the result takes as long as making it.
     #[inline(always)]
     pub fn prepare_in_place(&mut self, function: &Function, args: &Args, prepared: &mut Prepared) {
-        self.translate(function, args, &mut prepared.args);
+        prepared.args = args.each_ref().map(Word::fresh);
+        for (place, kind) in &function.by_value {
+            prepared.args[*place] = self.real(*kind, dialect().handle(*kind, args[*place])).into();
+        }
         for place in &function.by_address {
             self.prepare_address(function, args, *place, prepared);
-        }
-    }
-
-    /// Copies the first arguments, with the guest's handles for those that are passed by value.
-    #[inline(always)]
-    pub fn translate<const COUNT: usize>(&self, function: &Function, args: &Args, real: &mut [Word; COUNT]) {
-        for (copy, arg) in real.iter_mut().zip(args) {
-            *copy = Word::from(arg).read_fresh();
-        }
-        for (place, kind) in &function.by_value {
-            let word = &mut real[*place];
-            *word = self.real(*kind, dialect().handle(*kind, *word)).into();
         }
     }
 
@@ -214,7 +205,7 @@ impl Gate {
 
     #[inline(always)]
     pub fn call_prepared(&mut self, function: &'static Function, args: &Args, prepared: Prepared) -> Outcome {
-        let code = self.outside(function.real(), function.taken(&prepared.args), Some(&function.name));
+        let code = self.outside(Some(&function.name), || function.call(&prepared.args));
         check(code.unwrap_or_default())?;
         if function.params.last() == Some(&Param::Out(Kind::Request)) {
             self.wrap_request(function, args, prepared.arrays, None);
@@ -232,7 +223,7 @@ pub fn call_local(mpi: &mut Mpi, function: &'static Function, args: &Args) -> Ou
     let mut prepared = Prepared::default();
     mpi.prepare_in_place(function, args, &mut prepared);
     let Some((place, Param::Out(kind))) = function.params.iter().copied().enumerate().next_back() else {
-        return check(guest::call(function.real(), function.taken(&prepared.args)).int());
+        return check(guest::inside(|| function.call(&prepared.args)).int());
     };
     // The result may overwrite an argument that has yet to be recorded.
     if !args[place].is_null() {

@@ -1,11 +1,10 @@
 //! Collective calls stay the library's own. They are counted, so that a checkpoint can fall between two.
 
-use crate::calls::Prepared;
 use crate::dialect::{Handle, Kind, dialect};
 use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
 use crate::objects::Recipe;
-use crate::requests::{Request, Work};
+use crate::requests::{Named, Request, Work};
 use crate::table::{BRIEF, Form, Function};
 use crate::words::{Args, Word};
 use crate::{attributes, guest};
@@ -60,18 +59,16 @@ impl Gate {
     /// A blocking call that leaves the program's memory fit to make it again, unless it is `is_final`.
     pub fn call_together(&mut self, function: &'static Function, args: &Args, is_final: bool) -> Outcome {
         check(self.together(function.subject(args).1, !is_final, |mpi| {
-            let mut prepared = Prepared::default();
-            mpi.prepare_in_place(function, args, &mut prepared);
-            mpi.outside(function.real(), &prepared.args, is_final.then_some(&function.name))
+            let prepared = mpi.prepare(function, args);
+            mpi.outside(is_final.then_some(&function.name), || function.call(&prepared.args))
         }))
     }
 
     /// A call that starts a request.
     pub fn start_together(&mut self, function: &'static Function, args: &Args) -> Outcome {
         self.together(function.subject(args).1, false, |mpi| {
-            let mut prepared = Prepared::default();
-            mpi.prepare_in_place(function, args, &mut prepared);
-            let started = check(guest::call(function.real(), function.taken(&prepared.args)).int());
+            let prepared = mpi.prepare(function, args);
+            let started = check(guest::inside(|| function.call(&prepared.args)).int());
             Some(started.inspect(|_| mpi.wrap_request(function, args, prepared.arrays, None)))
         })
     }
@@ -94,23 +91,34 @@ pub fn collective(function: &'static Function, args: &Args) -> Outcome {
     }
 }
 
+impl Gate {
+    /// Fills in the guest's arguments for a brief call, and gives the handles in the program's.
+    #[inline(always)]
+    fn translate_brief(&self, function: &Function, args: &Args, real: &mut [Word; BRIEF]) -> Named {
+        let mut named = Named::default();
+        *real = std::array::from_fn(|place| args[place].fresh());
+        for (handle, (place, kind)) in named.iter_mut().zip(function.by_value.iter().rev()) {
+            *handle = dialect().handle(*kind, args[place % BRIEF]);
+            real[place % BRIEF] = self.real(*kind, *handle).into();
+        }
+        named
+    }
+}
+
 #[inline(never)]
 fn start_brief(function: &'static Function, args: &Args) -> Outcome {
-    let (mpi, mut named) = (&mut enter(), [Handle(0); 3]);
-    for (handle, (place, kind)) in named.iter_mut().zip(function.by_value.iter().rev()) {
-        *handle = dialect().handle(*kind, args[*place]);
-    }
-    check(mpi.together(
-        named[0],
+    let (mpi, [comm, place]) = (&mut enter(), [1, 0].map(|back| args[function.last() - back]));
+    let (code, named) = mpi.together(
+        dialect().handle(Kind::Comm, comm),
         false,
         #[inline(always)]
         |mpi| {
             let mut real = [Word(0); BRIEF];
-            mpi.translate(function, args, &mut real);
-            Some(guest::call(function.real(), &real).int())
+            let named = mpi.translate_brief(function, args, &mut real);
+            Some((guest::inside(|| function.call(&real)).int(), named))
         },
-    ))?;
-    let place = args[function.last()];
+    );
+    check(code)?;
     let request = mpi.add_running(Work::Collective(named), dialect().read(Kind::Request, place, 0));
     dialect().write(Kind::Request, place, 0, Handle::of(request));
     SUCCESS
@@ -125,8 +133,8 @@ fn call_brief(function: &'static Function, args: &Args) -> Outcome {
         #[inline(always)]
         |mpi| {
             let mut real = [Word(0); BRIEF];
-            mpi.translate(function, args, &mut real);
-            mpi.outside(function.real(), &real, is_final.then_some(&function.name))
+            mpi.translate_brief(function, args, &mut real);
+            mpi.outside(is_final.then_some(&function.name), || function.call(&real))
         },
     ))
 }
@@ -148,7 +156,7 @@ fn any_collective(function: &'static Function, args: &Args) -> Outcome {
 /// Makes a persistent request of the guest's. Ranks may start these in different orders, so each is a team of its own.
 pub fn standing(mpi: &mut Gate, function: &'static Function, args: &Args) -> Result<Handle, Fault> {
     let (comm, place, prepared) = (function.subject(args).1, function.last(), mpi.prepare(function, args));
-    check(mpi.outside(function.real(), &prepared.args, Some(&function.name)).unwrap_or_default())?;
+    check(mpi.outside(Some(&function.name), || function.call(&prepared.args)).unwrap_or_default())?;
     let (real, mut recorded) = (function.handle(args, place).1, mpi.record(function, args, None));
     recorded.lent = prepared.arrays;
     let object = mpi.add(Kind::Request, real, Recipe::Call(recorded));

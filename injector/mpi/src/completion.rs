@@ -1,11 +1,11 @@
 //! The calls that start, test, wait for, cancel and free requests.
 
-use crate::dialect::{Handle, Kind, Status, UNDEFINED, dialect};
+use crate::dialect::{Kind, Status, UNDEFINED, dialect};
 use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
 use crate::general;
 use crate::real::real;
-use crate::requests::{Phase, Request, Tests, Work};
+use crate::requests::{Phase, Request, Work};
 use crate::table::{Function, Param};
 use crate::words::{Args, Word};
 
@@ -52,9 +52,11 @@ impl Handles {
     /// Says whether [that](Gate::wait_plainly) has done all.
     #[inline(always)]
     fn wait_plainly(self, mpi: &mut Gate, statuses: Word, error: Option<i32>) -> bool {
-        let reap = |place, status: &Status| {
+        let reap = |place, status: &Status, stays: bool| {
             status.fresh().write(dialect().status_at(statuses, place), error);
-            dialect().write(Kind::Request, self.array, place, dialect().null(Kind::Request));
+            if !stays {
+                dialect().write(Kind::Request, self.array, place, dialect().null(Kind::Request));
+            }
         };
         !self.array.is_null() && mpi.wait_plainly(self.count, |place| self.index(place).unwrap_or(usize::MAX), reap)
     }
@@ -203,12 +205,7 @@ pub fn start(function: &'static Function, args: &Args) -> Outcome {
                     (real, if code == 0 { Phase::Running } else { Phase::Idle });
                 Some(code)
             })),
-            None => {
-                let mut request = std::mem::replace(&mut mpi.requests[index], Request::new(Work::Exchange(Handle(0))));
-                let posted = mpi.post(&mut request, Tests::None).inspect_err(|_| request.phase = Phase::Idle);
-                mpi.requests[index] = request;
-                posted
-            }
+            None => mpi.post_again(index),
         };
         started.map_err(|fault| fault.on(subject))?;
     }

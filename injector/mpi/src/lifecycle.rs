@@ -45,7 +45,10 @@ pub fn init(function: &'static Function, args: &Args) -> Outcome {
 
 impl Gate {
     pub fn barrier(&mut self, comm: Handle) -> i32 {
-        self.together(comm, true, |mpi| mpi.outside(mpi.real.Barrier, &words![mpi.real(Kind::Comm, comm)], None))
+        self.together(comm, true, |mpi| {
+            let (barrier, args) = (mpi.real.Barrier, words![mpi.real(Kind::Comm, comm)]);
+            mpi.outside(None, || barrier.call(&args))
+        })
     }
 }
 

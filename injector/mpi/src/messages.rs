@@ -89,6 +89,23 @@ impl Mpi {
         SUCCESS
     }
 
+    /// Starts a persistent send or receive.
+    #[inline(always)]
+    pub fn post_again(&mut self, index: usize) -> Outcome {
+        let mut posted = ManuallyDrop::new(Request::new(match self.requests[index].work {
+            Work::Send(transfer, mode) => Work::Send(transfer, mode),
+            Work::Receive(transfer) => Work::Receive(transfer),
+            _ => return Err(dialect().errors.request.into()),
+        }));
+        self.post(&mut posted, Tests::None)?;
+        let request = &mut self.requests[index];
+        (request.phase, request.real, request.serial) = (posted.phase, posted.real, posted.serial);
+        if posted.phase == Phase::Done {
+            request.finish(posted.status, posted.error);
+        }
+        SUCCESS
+    }
+
     /// Sends what the buffer holds now.
     pub fn post_copy(&mut self, transfer: Transfer) -> Result<usize, Fault> {
         let (datatype, mut size, mut position) = (self.real(Kind::Type, transfer.datatype), 0i64, 0i64);
@@ -131,17 +148,24 @@ fn report((status, error): (Status, i32), place: Word) -> Outcome {
 
 #[inline(always)]
 fn begin(function: &Function, args: &Args, work: Work, status: Word) -> Outcome {
-    // It owns nothing, and dropping it would keep it out of registers.
-    let (mpi, mut request) = (&mut enter(), ManuallyDrop::new(Request::new(work)));
+    let mpi = &mut enter();
+    if function.form == Form::Blocking {
+        return report(transfer_now(mpi, work)?, status);
+    }
+    let mut request = ManuallyDrop::new(Request::new(work));
     match function.form {
-        Form::Blocking => {
-            mpi.post(&mut request, Tests::Many)?;
-            return report(mpi.conclude(ManuallyDrop::into_inner(request)), status);
-        }
-        Form::Immediate => _ = mpi.post(&mut request, Tests::None)?,
         Form::Persistent => request.is_persistent = true,
+        _ => _ = mpi.post(&mut request, Tests::None)?,
     }
     give(function, args, mpi.add_request(ManuallyDrop::into_inner(request)))
+}
+
+#[inline(always)]
+fn transfer_now(mpi: &mut Gate, work: Work) -> Result<(Status, i32), Fault> {
+    // It owns nothing, and dropping it would keep it out of registers.
+    let mut request = ManuallyDrop::new(Request::new(work));
+    mpi.post(&mut request, Tests::Many)?;
+    Ok(mpi.conclude(ManuallyDrop::into_inner(request)))
 }
 
 pub fn send(function: &'static Function, args: &Args) -> Outcome {
@@ -166,7 +190,7 @@ pub fn sendrecv(function: &'static Function, args: &Args) -> Outcome {
     mpi.post(&mut send, Tests::One)?;
     let incoming = transfer(function, args, 5, 8, 10);
     if function.form == Form::Blocking && send.phase == Phase::Done && send.error == 0 {
-        return receive_now(mpi, incoming).and_then(|outcome| report(outcome, args[11]));
+        return transfer_now(mpi, Work::Receive(incoming)).and_then(|outcome| report(outcome, args[11]));
     }
     let send = mpi.add_request(ManuallyDrop::into_inner(send));
     exchange(mpi, function, args, send, incoming)
@@ -178,16 +202,9 @@ pub fn sendrecv_replace(function: &'static Function, args: &Args) -> Outcome {
     exchange(mpi, function, args, send, transfer(function, args, 0, 5, 7))
 }
 
-#[inline(always)]
-fn receive_now(mpi: &mut Gate, incoming: Transfer) -> Result<(Status, i32), Fault> {
-    let mut request = ManuallyDrop::new(Request::new(Work::Receive(incoming)));
-    mpi.post(&mut request, Tests::Many)?;
-    Ok(mpi.conclude(ManuallyDrop::into_inner(request)))
-}
-
 fn exchange(mpi: &mut Gate, function: &Function, args: &Args, send: usize, incoming: Transfer) -> Outcome {
     if function.form == Form::Blocking {
-        let (status, error) = receive_now(mpi, incoming).inspect_err(|_| mpi.abandon(send))?;
+        let (status, error) = transfer_now(mpi, Work::Receive(incoming)).inspect_err(|_| mpi.abandon(send))?;
         let (_, sending) = mpi.wait_and_remove(send);
         return report((status, if error == 0 { sending } else { error }), args[function.last()]);
     }

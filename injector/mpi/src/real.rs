@@ -63,6 +63,7 @@ pub fn known_as(real: Handle) -> Option<Handle> {
     KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(&real).copied()
 }
 
+/// Unlike a range, it takes one comparison to look in.
 #[derive(Clone, Copy, Default)]
 struct Place {
     start: usize,

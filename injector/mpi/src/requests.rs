@@ -7,6 +7,7 @@ use crate::guest;
 use crate::mail::Letter;
 use crate::real::real;
 use crate::state::Mpi;
+use crate::table::MAX_NAMED;
 use crate::words::{Word, words};
 use smallvec::SmallVec;
 
@@ -27,11 +28,14 @@ pub enum Mode {
     Synchronous,
 }
 
+/// The handles that a transfer or a brief collective is given. The communicator is the first.
+pub type Named = [Handle; MAX_NAMED];
+
 pub enum Work {
     Send(Transfer, Mode),
     Receive(Transfer),
-    /// A [brief](crate::table::Function::is_brief) collective call, with its communicator and other handles.
-    Collective([Handle; 3]),
+    /// A [brief](crate::table::Function::is_brief) collective call.
+    Collective(Named),
     Other(Box<Other>),
     /// A persistent request of the guest's, as an object, and its communicator.
     Standing(Handle, Handle),
@@ -45,7 +49,7 @@ pub enum Work {
 impl Work {
     /// What a transfer or a brief collective needs until it is complete.
     #[inline(always)]
-    fn named(&self) -> Option<[Handle; 3]> {
+    fn named(&self) -> Option<Named> {
         match *self {
             Self::Send(transfer, _) | Self::Receive(transfer) => Some([transfer.comm, transfer.datatype, Handle(0)]),
             Self::Collective(named) => Some(named),
@@ -174,7 +178,6 @@ impl Request {
         matches!(self.work, Work::Send(_, Mode::Standard) | Work::Receive(_) | Work::Collective(_))
             && self.holds
             && self.phase == Phase::Running
-            && !self.is_persistent
             && !self.is_cancelled
             && self.copy.is_none()
     }
@@ -204,11 +207,18 @@ impl Mpi {
     }
 
     #[inline(always)]
+    fn release_named(&mut self, [first, second, third]: Named) {
+        self.release(first);
+        self.release(second);
+        self.release(third);
+    }
+
+    #[inline(always)]
     fn let_go(&mut self, index: usize) {
         let request = &mut self.requests[index];
         if let Some(named) = request.work.named().filter(|_| request.holds) {
             request.holds = false;
-            named.into_iter().for_each(|handle| self.release(handle));
+            self.release_named(named);
         } else if let Work::Other(other) = &mut request.work {
             let (held, made) = (std::mem::take(&mut other.held), other.makes.take());
             _ = made.and_then(|comm| self.team(comm)).map(|team| team.is_pending = false);
@@ -339,45 +349,61 @@ impl Mpi {
 }
 
 impl Gate {
-    /// The usual wait, for plain transfers that all succeed while no other thread wants the gate. It gives each one's
-    /// status to `reap`, or else says that [`wait_all`](Self::wait_all) is needed, before the gate is let go.
+    /// The usual wait, for plain requests that all succeed while no other thread wants the gate. It gives each one's
+    /// status to `reap`, with whether the request stays, or else says that [`wait_all`](Self::wait_all) is needed, before
+    /// the gate is let go. It has loops rather than iterators, which the compiler would not inline.
     #[inline(always)]
     pub fn wait_plainly(
         &mut self,
         count: usize,
         index: impl Fn(usize) -> usize,
-        mut reap: impl FnMut(usize, &Status),
+        mut reap: impl FnMut(usize, &Status, bool),
     ) -> bool {
-        let (test, requests) = (self.real.Test, &mut self.requests);
-        if !(0..count).all(|place| requests.get(index(place)).is_some_and(Request::is_plain)) {
-            return false;
+        let (test, requests, mut has_send) = (self.real.Test, &mut self.requests, false);
+        for place in 0..count {
+            let Some(request) = requests.get(index(place)).filter(|request| request.is_plain()) else { return false };
+            has_send |= matches!(request.work, Work::Send(..));
         }
         let have_arrived = guest::inside(
             #[inline(always)]
             || {
                 // Sends are mostly complete first, and testing them then delays nothing.
-                [true, false].into_iter().all(|are_sends| {
-                    (0..count).all(|place| {
+                for round in usize::from(!has_send)..2 {
+                    for place in 0..count {
                         let request = &mut requests[index(place)];
-                        matches!(request.work, Work::Send(..)) != are_sends
-                            || request.phase == Phase::Running && request.test(test, Tests::Many) && request.error == 0
-                    })
-                })
+                        let is_due = matches!(request.work, Work::Send(..)) == (round == 0);
+                        if is_due
+                            && !(request.phase == Phase::Running
+                                && request.test(test, Tests::Many)
+                                && request.error == 0)
+                        {
+                            return false;
+                        }
+                    }
+                }
+                true
             },
         );
-        for place in (0..count).filter(|_| have_arrived) {
-            let (index, request) = (index(place), &self.requests[index(place)]);
-            let Some(named) = request.work.named() else { continue };
-            reap(place, &request.status);
+        if !have_arrived {
+            return false;
+        }
+        for place in 0..count {
+            let index = index(place);
+            let request = &mut self.requests[index];
+            let (Some(named), stays) = (request.work.named(), request.is_persistent) else { continue };
+            reap(place, &request.status, stays);
+            request.phase = Phase::Idle;
             match request.work {
                 Work::Receive(Transfer { comm, .. }) => self.count_receipt(comm),
                 _ => gate::count(gate::DONE, 1),
             }
-            // It owns nothing, and dropping it would copy it first.
-            std::mem::forget(self.requests.remove(index));
-            named.into_iter().for_each(|handle| self.release(handle));
+            if !stays {
+                // It owns nothing, and dropping it would copy it first.
+                std::mem::forget(self.requests.remove(index));
+                self.release_named(named);
+            }
         }
-        have_arrived
+        true
     }
 
     #[inline(always)]

@@ -104,10 +104,7 @@ impl Gate {
     /// Makes a call that may block, without the gate. It gives nothing if a restart has taken the thread out of it,
     /// which can happen only if it is not `final_call`.
     #[inline(always)]
-    pub fn outside<A>(&mut self, function: Word, args: &A, final_call: Option<&'static str>) -> Option<i32>
-    where
-        A: AsRef<[Word]> + ?Sized,
-    {
+    pub fn outside(&mut self, final_call: Option<&'static str>, call: impl Fn() -> Word + Copy) -> Option<i32> {
         let is_concurrent = self.is_concurrent;
         let (door, generation, mut code) = (self.guest.take_door(is_concurrent), self.generation, 0);
         _ = final_call.map(|name| self.blocked.push(name));
@@ -118,12 +115,7 @@ impl Gate {
             #[inline(always)]
             || {
                 gate::let_go(is_nested);
-                code = guest::through(
-                    door,
-                    #[inline(always)]
-                    || function.call(args.as_ref()),
-                )
-                .int();
+                code = guest::through(door, call).int();
             },
         );
         self.take_again();

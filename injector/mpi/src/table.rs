@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub const BRIEF: usize = 8;
+pub const MAX_NAMED: usize = 3;
 
 pub type Handler = fn(&'static Function, &Args) -> Outcome;
 
@@ -80,7 +81,7 @@ pub struct Function {
     pub buffers: Option<[usize; 2]>,
     pub form: Form,
     pub is_large: bool,
-    /// It has at most [`BRIEF`] parameters, three that are `by_value`, and none that is `by_address`.
+    /// It has at most [`BRIEF`] parameters, [`MAX_NAMED`] that are `by_value`, and none that is `by_address`.
     pub is_brief: bool,
     /// Whether it is called through Open MPI's Fortran binding.
     pub is_fortran: bool,
@@ -199,6 +200,7 @@ impl Function {
         let numbered = || params.iter().copied().enumerate();
         let is_subject = |param: &Param| matches!(param, Param::In(kind) | Param::Ref(kind) if matches!(kind, Kind::Comm | Kind::Win | Kind::File | Kind::Session));
         let by_value = |(place, param)| if let Param::In(kind) = param { Some((place, kind)) } else { None };
+        let by_value = Vec::from_iter(numbered().filter_map(by_value));
         let is_by_address = |param: &Param| matches!(param, Param::Ref(_) | Param::Handles(..) | Param::Weights);
         let places = |wanted: fn(&Param) -> bool| {
             numbered().filter(|(_, param)| wanted(param)).map(|(place, _)| place).collect()
@@ -207,7 +209,6 @@ impl Function {
         Self {
             buffers: buffers.next().zip(buffers.next()).map(Into::into),
             handler: handler(class),
-            by_value: numbered().filter_map(by_value).collect(),
             by_address: places(is_by_address),
             arrays: places(|param| matches!(param, Param::Requests | Param::Handles(..))),
             results: places(|param| {
@@ -215,9 +216,7 @@ impl Function {
             }),
             subject: numbered().find(|(_, param)| is_subject(param)),
             is_large: name.ends_with("_c"),
-            is_brief: params.len() <= BRIEF
-                && numbered().filter_map(by_value).count() <= 3
-                && !params.iter().any(is_by_address),
+            is_brief: params.len() <= BRIEF && by_value.len() <= MAX_NAMED && !params.iter().any(is_by_address),
             is_fortran: false,
             takes_info: params.iter().any(|param| matches!(param, Param::In(Kind::Info) | Param::Ref(Kind::Info))),
             replaced: None,
@@ -233,6 +232,7 @@ impl Function {
             ]
             .contains(&class),
             real: AtomicUsize::new(0),
+            by_value,
             name,
             params,
             form,
@@ -294,10 +294,13 @@ impl Function {
         }
     }
 
-    /// The arguments that it takes, and a few more.
+    /// Calls the guest's, from [inside](crate::guest::inside). Arguments that have just been written are read one by one.
     #[inline(always)]
-    pub fn taken<'a>(&self, args: &'a Args) -> &'a [Word] {
-        if self.params.len() <= BRIEF { &args[..BRIEF] } else { args }
+    pub fn call(&self, args: &[Word]) -> Word {
+        match args.first_chunk::<BRIEF>().filter(|_| args.len() == BRIEF || self.params.len() <= BRIEF) {
+            Some(few) => self.real().call(&few.each_ref().map(Word::fresh)),
+            None => self.real().call(args),
+        }
     }
 
     pub fn last(&self) -> usize {

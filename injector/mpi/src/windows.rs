@@ -181,7 +181,8 @@ fn allocate(
         Some(furnish(mpi, &mut window).and_then(|()| {
             let (info, comm) = (mpi.real(Kind::Info, function.handle(args, 2).1), mpi.real(Kind::Comm, comm));
             let args = words![window.own.base, own.size, own.unit, info, comm, &mut real];
-            check(mpi.outside(mpi.real.Win_create, &args, Some(&function.name)).unwrap_or_default())
+            let create = mpi.real.Win_create;
+            check(mpi.outside(Some(&function.name), || create.call(&args)).unwrap_or_default())
         }))
     })?;
     args[4].write(window.own.base);
@@ -208,7 +209,8 @@ pub fn allocate_shared(function: &'static Function, args: &Args) -> Outcome {
         let (byte, comm, bytes) =
             (mpi.real(Kind::Type, dialect().byte), mpi.real(Kind::Comm, window.comm), size_of_val(&own));
         let gather = words![&own, bytes, byte, &mut all[..], bytes, byte, comm];
-        check(mpi.outside(mpi.real.Allgather, &gather, Some(&function.name)).unwrap_or_default())?;
+        let allgather = mpi.real.Allgather;
+        check(mpi.outside(Some(&function.name), || allgather.call(&gather)).unwrap_or_default())?;
         let path = PathBuf::from(format!("/dev/shm/ckpt-window-{:016x}", all[0][2]));
         let file = std::fs::File::options()
             .read(true)

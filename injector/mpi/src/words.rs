@@ -43,6 +43,12 @@ impl Word {
         unsafe { (self.0 as *const T).read_volatile() }
     }
 
+    /// The word itself, [read exactly](Self::read_fresh).
+    #[inline(always)]
+    pub fn fresh(&self) -> Self {
+        Self::from(self).read_fresh()
+    }
+
     pub fn write<T: Copy>(self, value: T) {
         // SAFETY: the library would write the same.
         unsafe { (self.0 as *mut T).write_unaligned(value) }

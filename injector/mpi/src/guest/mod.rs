@@ -12,12 +12,17 @@ use crate::words::{Word, words};
 use ckpt_abi::mpi::{Door, GUEST, Header};
 use std::ffi::{CStr, CString};
 use std::hint::cold_path;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// The door for whoever holds the gate. It is the first, which a thread enters fastest, unless a call that is made
+/// without the gate has taken that. Then it is the second, and further such calls take the others.
+static GATES_DOOR: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Guest {
     imports: loader::Imports,
     library: Word,
-    /// The first door is for whoever holds the gate. These are for threads that call at once, without it.
+    /// The doors from the third on that no thread is using.
     idle_doors: Vec<&'static Door>,
     doors: usize,
 }
@@ -48,7 +53,7 @@ pub fn through<T>(door: &Door, body: impl FnOnce() -> T) -> T {
 /// The same for a caller that holds the gate.
 #[inline(always)]
 pub fn inside<T>(body: impl FnOnce() -> T) -> T {
-    through(&header().doors[0], body)
+    through(&header().doors[GATES_DOOR.load(Relaxed) & 1], body)
 }
 
 #[inline(always)]
@@ -93,11 +98,14 @@ impl Guest {
     pub fn start(library: &CStr, environment: &[CString], hardware: [u64; 2]) -> Result<Self, String> {
         arch::learn_hardware(hardware);
         records::reset();
+        GATES_DOOR.store(0, Relaxed);
         let imports = loader::load(environment, hardware)?;
         await_donor(0);
         let mut guest = Self { imports, library: Word(0), idle_doors: Vec::new(), doors: 1 };
         hooks::install(|name| guest.imports.find(name).unwrap_or_else(|| guest.symbol(name)))?;
         records::begin(guest.imports.get(c"pthread_create"), guest.symbol(c"pthread_join"));
+        // A non-blocking collective allocates and frees its schedule, and merging the fast bins costs it up to 70 ns.
+        call(guest.symbol(c"mallopt"), &words![libc::M_MXFAST, 0]);
         guest.library = call(guest.imports.get(c"dlopen"), &words![library, libc::RTLD_LAZY | libc::RTLD_GLOBAL]);
         if guest.library.is_null() {
             return Err(call(guest.imports.get(c"dlerror"), &[]).string().to_string_lossy().into_owned());
@@ -113,11 +121,17 @@ impl Guest {
     /// A library that has been promised one thread sees only one.
     #[inline(always)]
     pub fn take_door(&mut self, is_concurrent: bool) -> &'static Door {
-        if !is_concurrent {
-            return &header().doors[0];
+        if is_concurrent {
+            if self.doors == 1 {
+                self.new_door();
+            }
+            if GATES_DOOR.load(Relaxed) != 0 {
+                cold_path();
+                return self.idle_doors.pop().unwrap_or_else(|| self.new_door());
+            }
+            GATES_DOOR.store(1, Relaxed);
         }
-        cold_path();
-        self.idle_doors.pop().unwrap_or_else(|| self.new_door())
+        &header().doors[0]
     }
 
     #[cold]
@@ -132,7 +146,9 @@ impl Guest {
 
     #[inline(always)]
     pub fn return_door(&mut self, door: &'static Door) {
-        if !std::ptr::eq(door, &header().doors[0]) {
+        if std::ptr::eq(door, &header().doors[0]) {
+            GATES_DOOR.store(0, Relaxed);
+        } else {
             cold_path();
             self.idle_doors.push(door);
         }
