@@ -2,7 +2,9 @@
 
 use crate::types::Span;
 use goblin::elf::dynamic::{DT_JMPREL, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRSZ, DT_STRTAB};
-use goblin::elf::section_header::SHF_EXECINSTR;
+use goblin::elf64::header::{Header, SIZEOF_EHDR};
+use goblin::elf64::program_header::{ProgramHeader, SIZEOF_PHDR};
+use goblin::elf64::section_header::{SHF_EXECINSTR, SIZEOF_SHDR, SectionHeader};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// Fills a buffer from an offset of the file.
@@ -27,16 +29,22 @@ pub struct Elf<'a> {
 impl<'a> Elf<'a> {
     pub fn new(read: Read<'a>) -> Option<Self> {
         let mut elf = Self { read, segments: Vec::new() };
-        let header: [u64; 8] = elf.get(0)?;
-        let is_ours = header.as_bytes().starts_with(b"\x7fELF\x02") && (header[2] >> 16) as u16 == libc::EM_X86_64;
-        let table =
-            elf.bytes(Span::at(u64::from(header[4] as u32), u64::from(header[7] as u16) * 56)).filter(|_| is_ours)?;
-        for entry in table.chunks(56) {
-            let [kind, offset, address, _, length, ..] = <[u64; 7]>::read_from_bytes(entry).ok()?;
-            let in_file = Span { start: offset, end: offset.checked_add(length)? };
-            elf.segments.push(Segment { kind: kind as u32, flags: (kind >> 32) as u32, in_file, address });
+        let header = elf.header().filter(|header| header.e_machine == libc::EM_X86_64)?;
+        let table = elf.table(header.e_phoff, header.e_phnum, SIZEOF_PHDR)?;
+        for entry in ProgramHeader::from_bytes(&table, header.e_phnum.into()) {
+            let in_file = Span { start: entry.p_offset, end: entry.p_offset.checked_add(entry.p_filesz)? };
+            elf.segments.push(Segment { kind: entry.p_type, flags: entry.p_flags, in_file, address: entry.p_vaddr });
         }
         Some(elf)
+    }
+
+    fn header(&self) -> Option<Header> {
+        let bytes = self.bytes(Span::at(0, SIZEOF_EHDR as u64)).filter(|bytes| bytes.starts_with(b"\x7fELF\x02"))?;
+        Header::parse(&bytes).ok()
+    }
+
+    fn table(&self, start: u64, count: u16, entry_bytes: usize) -> Option<Vec<u8>> {
+        self.bytes(Span { start, end: start.checked_add(u64::from(count) * entry_bytes as u64)? })
     }
 
     fn get<T: FromBytes + IntoBytes>(&self, offset: u64) -> Option<T> {
@@ -87,12 +95,11 @@ impl<'a> Elf<'a> {
 
     /// The offsets of the sections that hold instructions. A segment may hold constants too.
     pub fn code_sections(&self) -> Option<Vec<Span>> {
-        let header: [u64; 8] = self.get(0)?;
-        let (start, count) = (header[5], u64::from((header[7] >> 32) as u16));
-        let table = self.bytes(Span { start, end: start.checked_add(64 * count).filter(|_| count > 0)? })?;
-        let sections = table.chunks(64).filter_map(|entry| <[u64; 8]>::read_from_bytes(entry).ok());
-        let code = sections.filter(|[_, flags, ..]| flags & u64::from(SHF_EXECINSTR) != 0);
-        code.map(|[_, _, _, offset, length, ..]| self.loaded_part(offset, length)).collect()
+        let header = self.header().filter(|header| header.e_shnum > 0)?;
+        let table = self.table(header.e_shoff, header.e_shnum, SIZEOF_SHDR)?;
+        let sections = SectionHeader::from_bytes(&table, header.e_shnum.into());
+        let code = sections.iter().filter(|section| section.sh_flags & u64::from(SHF_EXECINSTR) != 0);
+        code.map(|section| self.loaded_part(section.sh_offset, section.sh_size)).collect()
     }
 
     /// Nothing unless one segment has all these offsets.
