@@ -61,6 +61,8 @@ pub fn far_jump(to: u64) -> [u8; 14] {
 
 /// The most bytes from the start of a site to the end of its system call instruction.
 pub const SITE_BYTES: usize = 24;
+/// How far before the end of a site its call's number may be loaded.
+pub const NUMBER_REACH: usize = 32;
 
 /// The space for the copy of a site, and the jump to its hook.
 pub const THUNK_BYTES: usize = 56;
@@ -102,26 +104,28 @@ impl OwnSite {
 
 /// If `code` ends with `mov eax, NUMBER`, plain moves to other registers, and `syscall`, gives the offset of that
 /// first instruction and the number. This is how compilers emit nearly every system call.
-/// The glibc of RHEL 8 passes some numbers through `ecx` instead, and ends the moves with `mov eax, ecx`.
+/// The glibc of RHEL 8 passes some numbers through `ecx` instead, and ends the moves with `mov eax, ecx`. If those take
+/// more than [`SITE_BYTES`], the offset is that of the first one that is within so many.
 pub fn call_site(code: &[u8]) -> Option<(usize, u32)> {
     const RAX: u8 = 0;
     const RCX: u8 = 1;
     let (before, first) = (code.strip_suffix(&SYSCALL)?, code.len().saturating_sub(SITE_BYTES));
-    let number_in = |register: u8, moves: &[u8]| {
-        (first..moves.len()).rev().find_map(|start| {
-            let [opcode, low, high @ (0 | 1), 0, 0, between @ ..] = &moves[start..] else { return None };
+    let number_in = |register: u8, moves: &[u8], reach: usize| {
+        (code.len().saturating_sub(reach)..moves.len()).rev().find_map(|start| {
+            let [opcode, low, high @ (0 | 1), 0, 0, ..] = &moves[start..] else { return None };
             // After that prefix, the same bytes set `r9d`.
             if *opcode != 0xb8 + register || register == RCX && moves[..start].ends_with(&[0x41]) {
                 return None;
             }
-            let mut rest = between;
-            while !rest.is_empty() {
-                rest = rest.get(plain_move(rest, register)?..)?;
+            let (mut site, mut next) = (start, start + 5);
+            while next != moves.len() {
+                site = if site < first { next } else { site };
+                next += plain_move(moves.get(next..)?, register)?;
             }
-            Some((start, u32::from(u16::from_le_bytes([*low, *high]))))
+            (site >= first).then_some((site, u32::from(u16::from_le_bytes([*low, *high]))))
         })
     };
-    number_in(RAX, before).or_else(|| number_in(RCX, before.strip_suffix(&[0x89, 0xc8])?))
+    number_in(RAX, before, SITE_BYTES).or_else(|| number_in(RCX, before.strip_suffix(&[0x89, 0xc8])?, NUMBER_REACH))
 }
 
 /// The length of the first instruction, if it works the same at any address and leaves the register `kept` alone.
@@ -174,6 +178,9 @@ mod tests {
     fn follows_the_number_through_ecx() {
         // mov ecx, 13; mov r10d, 8; mov eax, ecx
         assert_eq!(call_site(&[0xb9, 13, 0, 0, 0, 0x41, 0xba, 8, 0, 0, 0, 0x89, 0xc8, 0x0f, 5]), Some((0, 13)));
+        // mov ecx, 128; mov rdx, [rsp + 8]; mov rsi, rbp; mov r8d, eax; mov r10d, 8; mov rdi, [rsp]; mov eax, ecx
+        let long = b"\xb9\x80\0\0\0\x48\x8b\x54\x24\x08\x48\x89\xee\x41\x89\xc0\x41\xba\x08\0\0\0\x48\x8b\x3c\x24\x89\xc8\x0f\x05";
+        assert_eq!(call_site(long), Some((10, 128)));
         // mov ecx, 13; mov ecx, edx; mov eax, ecx
         assert_eq!(call_site(&[0xb9, 13, 0, 0, 0, 0x89, 0xd1, 0x89, 0xc8, 0x0f, 5]), None);
         // mov r9d, 13; mov eax, ecx

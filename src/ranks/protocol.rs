@@ -384,6 +384,7 @@ pub mod tests {
         };
         let (trust, levels) = Default::default();
         let job = Facts {
+            unplaced: Vec::new(),
             dir: path(),
             trust,
             home: path(),

@@ -53,7 +53,7 @@ impl Level {
     }
 
     /// The variables that keep glibc, OpenBLAS, MKL and oneDNN to this level.
-    pub fn environment(self) -> [(&'static str, String); 4] {
+    pub fn environment(self) -> Vec<(&'static str, String)> {
         // The dynamic linker then saves registers in the one layout that all processors share.
         let masked = [
             (Self::V4, "-RTM,-XSAVE,-XSAVEC"),
@@ -71,12 +71,17 @@ impl Level {
             Self::V3 => ["Haswell", "AVX2", "AVX2"],
             Self::V4 => ["SkylakeX", "AVX512", "AVX512_CORE"],
         };
-        [
+        let mut variables = vec![
             ("GLIBC_TUNABLES", format!("{earlier}glibc.cpu.hwcaps={}", masked.join(","))),
             ("OPENBLAS_CORETYPE", openblas.into()),
             ("MKL_ENABLE_INSTRUCTIONS", mkl.into()),
             ("ONEDNN_MAX_CPU_ISA", onednn.into()),
-        ]
+        ];
+        // Before 2.33 the linker cannot be kept to that layout, but it saves no registers if it binds everything at once.
+        // SAFETY: it gives a constant string.
+        let version = unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) };
+        variables.extend((version < c"2.33").then(|| ("LD_BIND_NOW", "1".into())));
+        variables
     }
 }
 

@@ -10,7 +10,7 @@ use crate::proc::{self, Memory};
 use crate::remote::{Remote, data, room};
 use crate::{call, sys};
 use anyhow::{Context, Result};
-use ckpt_abi::arch::{Finish, RETRY, SITE_BYTES, SYSCALL, call_site};
+use ckpt_abi::arch::{Finish, NUMBER_REACH, RETRY, SYSCALL, call_site};
 use libc::*;
 use minicbor::{Decode, Encode};
 use nix::unistd::Pid;
@@ -165,10 +165,13 @@ fn number_from_code(registers: &Registers, agent: &Agent, memory: &Memory) -> Op
         Some(Ok(offset)) => memory.get(registers[RSP].wrapping_add_signed(offset)).ok(),
         Some(Err(number)) => number,
         None => {
-            let code: [u8; SITE_BYTES] = memory.get(registers[RIP].checked_sub(SITE_BYTES as u64)?).ok()?;
+            let code: [u8; NUMBER_REACH] = memory.get(registers[RIP].checked_sub(NUMBER_REACH as u64)?).ok()?;
             // `read` is call 0, for which compilers write `xor eax, eax`.
             let reads = code.ends_with(&[0x31, 0xc0, SYSCALL[0], SYSCALL[1]]).then_some(SYS_read);
-            reads.or_else(|| call_site(&code).map(|(_, number)| number.into()))
+            // A loop may keep the number in a register, as that of `sem_clockwait` does in glibc 2.31.
+            let [_, operation, .., mask] = registers.arguments();
+            let waits = operation as i32 & FUTEX_CMD_MASK == FUTEX_WAIT_BITSET && mask as i32 == FUTEX_BITSET_MATCH_ANY;
+            reads.or_else(|| call_site(&code).map(|(_, number)| number.into())).or(waits.then_some(SYS_futex))
         }
     }
 }
