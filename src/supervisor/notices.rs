@@ -61,12 +61,13 @@ impl Held {
     }
 }
 
+static SHIM_FILE: &[u8] = include_bytes!(env!("SHIM"));
+
 /// After a restart the number may lead to something else, so only the agent's own empty file is written.
 fn give_shim(process: Pid, number: i32) {
-    static SHIM: &[u8] = include_bytes!(env!("SHIM"));
     let (name, expected) = (format!("fd/{number}"), format!("/memfd:{}", ckpt_abi::mpi::SHIM_NAME.to_string_lossy()));
     if proc::link(process, &name).is_ok_and(|link| link.to_string_lossy().starts_with(&expected)) {
-        _ = std::fs::write(proc::path(process, &name), SHIM);
+        _ = std::fs::write(proc::path(process, &name), SHIM_FILE);
     }
 }
 
@@ -162,5 +163,18 @@ pub fn serve(listener: &Listener, starts: &Sender<Start>, watch: &Arc<Watch>) {
             answer(&socket);
         }
         held.retain(|(signal, since)| signal.stays(since.elapsed() < HOLD, watch));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    /// Its memory is restored on other processors, so whatever it had learnt of the first would be wrong.
+    #[test]
+    fn the_shim_never_asks_what_the_processor_has() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, super::SHIM_FILE).unwrap();
+        let code = std::process::Command::new("objdump").arg("-d").arg(file.path()).output().unwrap().stdout;
+        let code = String::from_utf8(code).unwrap();
+        assert!(code.contains("\trdgsbase") && !code.contains("\tcpuid"));
     }
 }

@@ -17,7 +17,7 @@ pub const TILE_DATA: u32 = 18;
 
 /// Where this processor keeps each component. In a virtual machine every `cpuid` traps, so it is asked once.
 static PLACES: LazyLock<Vec<Range<usize>>> = LazyLock::new(|| {
-    let supported = std::arch::x86_64::__cpuid_count(0xd, 0).eax;
+    let supported = if Vector::has_xsave() { std::arch::x86_64::__cpuid_count(0xd, 0).eax } else { 0 };
     let place = |component: u32| match component >= 2 && supported >> component & 1 != 0 {
         true => {
             let leaf = std::arch::x86_64::__cpuid_count(0xd, component);
@@ -40,15 +40,19 @@ pub struct Vector {
 }
 
 impl Vector {
+    /// Without it, as in some virtual machines, an area ends before its header.
+    pub fn has_xsave() -> bool {
+        is_x86_feature_detected!("xsave")
+    }
+
     /// The size of the largest `xsave` area.
     pub fn most_bytes() -> usize {
         PLACES.iter().map(|place| place.end).fold(EXTENDED, usize::max).next_multiple_of(8)
     }
 
     pub fn from_xsave(area: &[u8]) -> Result<Self> {
-        let in_use = u32::from_ne_bytes(
-            *area.get(HEADER..).and_then(<[u8]>::first_chunk).context("the processor has no XSAVE")?,
-        );
+        let header = area.get(HEADER..).context("the vector state is cut short")?;
+        let in_use = header.first_chunk().map_or(3, |bytes| u32::from_ne_bytes(*bytes));
         let components = (2..32).filter(|component| in_use >> component & 1 != 0).map(|component| {
             let bytes = area.get(PLACES[component as usize].clone()).context("the vector state is cut short")?;
             Ok((component, bytes.to_vec().into()))
@@ -62,7 +66,7 @@ impl Vector {
 
     pub fn from_frame(memory: &Memory, address: u64) -> Result<Self> {
         let [_, _, _, _, length]: [u32; 5] = memory.get(address + LEGACY_BYTES as u64)?;
-        Self::from_xsave(&memory.bytes(address, (length as usize).min(Self::most_bytes()))?)
+        Self::from_xsave(&memory.bytes(address, (length as usize).clamp(HEADER, Self::most_bytes()))?)
     }
 
     pub fn uses(&self, component: u32) -> bool {

@@ -166,8 +166,9 @@ pub fn rseq(task: Pid) -> Option<[u64; 3]> {
 
 fn transfer_xsave(request: u32, task: Pid, area: &mut Vec<u8>) -> nix::Result<()> {
     let mut part = libc::iovec { iov_base: area.as_mut_ptr().cast(), iov_len: area.len() };
+    let registers = if Vector::has_xsave() { NT_X86_XSTATE } else { libc::NT_PRFPREG as u64 };
     // SAFETY: the part describes the area.
-    Errno::result(unsafe { libc::ptrace(request, task.as_raw(), NT_X86_XSTATE, &raw mut part) })?;
+    Errno::result(unsafe { libc::ptrace(request, task.as_raw(), registers, &raw mut part) })?;
     area.truncate(part.iov_len);
     Ok(())
 }
