@@ -36,6 +36,8 @@ pub const ACTIVATE: u64 = SPAWN + 3;
 pub const HOOK: u64 = SPAWN + 4;
 /// Hooks [`OwnSite`](crate::arch::OwnSite)s of one mapping: `(their address, their count)`.
 pub const HOOK_OWN: u64 = SPAWN + 5;
+/// `(to, from, length)`. Before Linux 6.10 no other process can reach an io_uring's memory.
+pub const COPY: u64 = SPAWN + 6;
 
 pub const fn failed(result: i64) -> bool {
     result < 0 && result >= NOT_RUN

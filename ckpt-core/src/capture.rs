@@ -6,7 +6,7 @@ use crate::console::Console;
 use crate::contents::{Meter, Saver, Staging, parallel};
 use crate::descriptors::{self, Inherited, Relay, Table};
 use crate::files::{Files, Known, Role, Unsynced};
-use crate::freeze::{Freezer, Frozen, Member, describe};
+use crate::freeze::{Freezer, Frozen, Member, Parked, describe};
 use crate::image::{Image, Surroundings};
 use crate::memory::Tracker;
 use crate::proc::{self, Fields};
@@ -331,6 +331,8 @@ fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl S
         let [seconds, nanoseconds]: [u64; 2] = reply.get();
         seconds * 1_000_000_000 + nanoseconds
     });
+    let has_level =
+        |parked: &Parked| proc::read(parked.remote.pid, "environ").is_ok_and(|entries| Level::is_set_in(&entries));
     let surroundings = Surroundings {
         keeper: capture.tasks[&job.keeper],
         top: capture.tasks[&job.top],
@@ -341,7 +343,10 @@ fn describe_job(frozen: &Frozen, capture: &mut Capture) -> Result<(Image, impl S
             boot.wrapping_add_signed(settings.boottime_offset),
         ],
         cores: threads::cores_of(job.keeper)?,
-        cpu_features: job.cpu_level.map_or_else(cpu::features, Level::features),
+        cpu_features: job
+            .cpu_level
+            .filter(|_| frozen.live().all(has_level))
+            .map_or_else(cpu::features, Level::features),
         boot: proc::boot_id(),
         cpu_level: job.cpu_level,
         console: Console::capture(capture),

@@ -185,6 +185,24 @@ impl Remote {
         self.each([call]).map(|[reply]| reply)
     }
 
+    /// Has the process itself read memory that it can.
+    pub fn read(&self, span: Span) -> Result<Vec<u8>> {
+        let calls = (span.start..span.end).step_by(DATA_AT_ONCE).map(|start| {
+            let length = DATA_AT_ONCE.min((span.end - start) as usize);
+            Call::new("copy", script::COPY, vec![room(length), start.into(), length.into()])
+        });
+        Ok(self.run(calls)?.into_iter().flat_map(|reply| reply.data).collect())
+    }
+
+    /// The same for writing.
+    pub fn write(&self, start: u64, bytes: &[u8]) -> Result<()> {
+        let pieces = bytes.chunks(DATA_AT_ONCE).zip((start..).step_by(DATA_AT_ONCE));
+        let copy = |(piece, to): (&[u8], u64)| {
+            Call::new("copy", script::COPY, vec![to.into(), data(piece), piece.len().into()])
+        };
+        self.run(pieces.map(copy)).map(drop)
+    }
+
     /// Maps fresh, writable memory at addresses that are free.
     pub fn map_at(&self, span: Span) -> Result<()> {
         let (rights, kind) =

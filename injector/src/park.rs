@@ -3,7 +3,7 @@
 use crate::sys::{Socket, beyond_limit, gettid, insist, part, sys};
 use crate::{BUFFER, STATE, arch, hooks};
 use ckpt_abi::Seat;
-use ckpt_abi::script::{ACTIVATE, BUFFER_BYTES, Call, HOOK, HOOK_OWN, JUMP, MOVE_SOCKET, SPAWN, failed};
+use ckpt_abi::script::{ACTIVATE, BUFFER_BYTES, COPY, Call, HOOK, HOOK_OWN, JUMP, MOVE_SOCKET, SPAWN, failed};
 use core::slice;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU32, AtomicU64};
@@ -122,6 +122,10 @@ fn operate(call: &Call, socket: &mut Socket, token: u64) -> i64 {
             ACTIVATE => hooks::after_restart(),
             HOOK => hooks::in_program(first..second, third != 0),
             HOOK_OWN => hooks::own_calls::hook(slice::from_raw_parts(first as *const _, second as usize)),
+            COPY => {
+                (first as *mut u8).copy_from_nonoverlapping(second as *const u8, third as usize);
+                0
+            }
             number if number == libc::SYS_open as u64 => beyond_limit(|| arch::syscall(number, &call.args)),
             number => arch::syscall(number, &call.args),
         }

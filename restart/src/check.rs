@@ -16,7 +16,9 @@ pub fn host(image: &Image, history: &History, map: &PathMap) -> Result<()> {
             "this processor lacks {missing}, which the job may use; restart it on a node that has them (`ckpt-run --cpu` starts a job that needs fewer)"
         );
     }
-    if image.surroundings.cpu_level.is_none() && cpu::has_more_registers(&image.surroundings.cpu_features) {
+    let has_level =
+        image.surroundings.cpu_level.is_some_and(|level| level.features() == image.surroundings.cpu_features);
+    if !has_level && cpu::has_more_registers(&image.surroundings.cpu_features) {
         bail!(
             "the job has no room for this processor's avx512f registers; restart it on a node like the one it started on"
         );

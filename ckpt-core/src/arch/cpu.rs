@@ -6,6 +6,8 @@ use std::arch::x86_64::__cpuid_count;
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
+const MASK: &str = "glibc.cpu.hwcaps=";
+
 macro_rules! detected {
     ($($feature:tt)*) => {
         [$(($feature, is_x86_feature_detected!($feature))),*]
@@ -72,7 +74,7 @@ impl Level {
             Self::V4 => ["SkylakeX", "AVX512", "AVX512_CORE"],
         };
         let mut variables = vec![
-            ("GLIBC_TUNABLES", format!("{earlier}glibc.cpu.hwcaps={}", masked.join(","))),
+            ("GLIBC_TUNABLES", format!("{earlier}{MASK}{}", masked.join(","))),
             ("OPENBLAS_CORETYPE", openblas.into()),
             ("MKL_ENABLE_INSTRUCTIONS", mkl.into()),
             ("ONEDNN_MAX_CPU_ISA", onednn.into()),
@@ -82,6 +84,11 @@ impl Level {
         let version = unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) };
         variables.extend((version < c"2.33").then(|| ("LD_BIND_NOW", "1".into())));
         variables
+    }
+
+    /// Whether a program that started with this environment has been kept to a level.
+    pub fn is_set_in(entries: &[u8]) -> bool {
+        memchr::memmem::find(entries, MASK.as_bytes()).is_some()
     }
 }
 

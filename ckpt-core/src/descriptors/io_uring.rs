@@ -16,6 +16,7 @@ use libc::*;
 use minicbor::{Decode, Encode};
 use nix::unistd::Pid;
 use std::os::fd::RawFd;
+use std::sync::LazyLock;
 use zerocopy::IntoBytes;
 
 const SETUP_CQSIZE: u32 = 1 << 3;
@@ -80,6 +81,15 @@ fn parameters_for(entries: [u32; 2], flags: u32) -> Parameters {
     parameters
 }
 
+fn try_setup(places: u32, parameters: &mut Parameters) -> Result<()> {
+    // SAFETY: the call fills in the parameters, and makes a descriptor.
+    unsafe { sys::adopt(syscall(SYS_io_uring_setup, places, parameters.as_mut_ptr())) }?;
+    Ok(())
+}
+
+static CAN_DO_WITHOUT_ARRAY: LazyLock<bool> =
+    LazyLock::new(|| try_setup(1, &mut parameters_for([1, 0], SETUP_NO_SQARRAY)).is_ok());
+
 impl Shape {
     fn read(task: Pid, number: RawFd, areas: &[Area]) -> Result<Self> {
         let info = Fields::read(task, &format!("fdinfo/{number}"))?;
@@ -104,9 +114,7 @@ impl Shape {
         ];
         let flags = flags.iter().filter(|(set, _)| *set).fold(SETUP_CQSIZE, |flags, (_, flag)| flags | flag);
         let mut parameters = parameters_for(entries, flags);
-        // SAFETY: the call fills in the parameters, and makes a descriptor.
-        unsafe { sys::adopt(syscall(SYS_io_uring_setup, entries[0], &raw mut parameters)) }
-            .context("its like cannot be made")?;
+        try_setup(entries[0], &mut parameters).context("its like cannot be made")?;
         Ok(Self { info, entries, flags, mappings, rings, requests, parameters })
     }
 
@@ -114,29 +122,32 @@ impl Shape {
         self.rings.start + u64::from(self.parameters[parameter])
     }
 
-    /// Nothing says whether requests are found through an array of indexes, so this tells only if there is no room for one,
-    /// or it holds something.
-    fn shows_index_array(&self, memory: &Memory) -> Result<Option<bool>> {
+    /// Nothing says whether requests are found through an array of indexes, so this tells only if the kernel knows no other
+    /// way, there is no room for one, or it holds something.
+    fn shows_index_array(&self, read: impl FnOnce(Span) -> Result<Vec<u8>>) -> Result<Option<bool>> {
         let array = Span::at(self.address(SQ_ARRAY), 4 * u64::from(self.entries[0]));
+        if !*CAN_DO_WITHOUT_ARRAY {
+            return Ok(Some(true));
+        }
         if array.end > self.rings.end {
             return Ok(Some(false));
         }
-        let is_used = !ckpt_storage::is_zero(&memory.bytes(array.start, array.length() as usize)?);
+        let is_used = !ckpt_storage::is_zero(&read(array)?);
         Ok((is_used || self.entries[0] == 1).then_some(true))
     }
 
     /// If the array looks unused, a request is made to seem queued for a moment, to see which one the kernel lists.
     fn has_index_array(&self, remote: &Remote, number: RawFd, completed: u32) -> Result<bool> {
-        if let Some(shown) = self.shows_index_array(&remote.memory)? {
+        if let Some(shown) = self.shows_index_array(|span| remote.read(span))? {
             return Ok(shown);
         }
         let places = self.entries[0];
         let (tail, slot) = (self.address(SQ_TAIL), self.address(SQ_ARRAY) + 4 * u64::from(completed % places));
-        let (own_tail, marker): (u32, _) = (remote.memory.get(tail)?, (completed + 1) % places);
-        let set =
-            |tail_value: u32, index: u32| remote.memory.put(tail, &tail_value).and(remote.memory.put(slot, &index));
-        let listing = set(completed + 1, marker).and_then(|()| Fields::read(remote.pid, &format!("fdinfo/{number}")));
-        set(own_tail, 0)?;
+        let (own_tail, marker) = (remote.read(Span::at(tail, 4))?, (completed + 1) % places);
+        let set = |end: &[u8], index: u32| remote.write(tail, end).and(remote.write(slot, index.as_bytes()));
+        let queued = set((completed + 1).as_bytes(), marker);
+        let listing = queued.and_then(|()| Fields::read(remote.pid, &format!("fdinfo/{number}")));
+        set(&own_tail, 0)?;
         Ok(waiting_places(&listing?).eq([marker]))
     }
 }
@@ -153,9 +164,14 @@ pub fn ring_queue(process: Pid, number: RawFd) -> Result<Queue> {
     let task = task.context("it is closed")?;
     let shape = Shape::read(task, number, &proc::areas(task, "maps")?)?;
     let (places, head) = (shape.entries[0], shape.info.number::<u32>("SqHead")?);
-    // An array of zeros makes no difference to a request whose turn it is to be in the first place.
-    let mut waiting = waiting_places(&shape.info).zip(0..).filter(|(_, turn)| head.wrapping_add(*turn) % places != 0);
-    let has_array = shape.shows_index_array(&Memory::open(task)?)?.or_else(|| Some(waiting.next()?.0 == 0));
+    let turns = || waiting_places(&shape.info).zip((0..).map(|turn| head.wrapping_add(turn) % places));
+    let has_array = match shape.shows_index_array(|span| Memory::open(task)?.bytes(span.start, span.length() as usize))
+    {
+        // An array of zeros makes no difference to a request whose turn it is to be in the first place.
+        Ok(shown) => shown.or_else(|| Some(turns().find(|(_, turn)| *turn != 0)?.0 == 0)),
+        // Before Linux 6.10 it cannot be read. While each request is in the place of its turn, it makes no difference.
+        Err(_) => turns().any(|(place, turn)| place != turn).then_some(true),
+    };
     Ok(Queue {
         head: shape.address(SQ_HEAD),
         tail: shape.address(SQ_TAIL),
@@ -184,9 +200,7 @@ impl Ring {
             completed <= MOST_REQUESTS,
             "it has served over {MOST_REQUESTS} requests, which would take too long to restore"
         );
-        let mappings = shape.mappings.iter().map(|(span, offset)| {
-            Ok((*span, *offset, remote.memory.bytes(span.start, span.length() as usize)?.into()))
-        });
+        let mappings = shape.mappings.iter().map(|(span, offset)| Ok((*span, *offset, remote.read(*span)?.into())));
         Ok(Self {
             number,
             close_on_exec: info.radix("flags", 8)? as i32 & O_CLOEXEC != 0,
@@ -224,16 +238,16 @@ impl Ring {
         while done < self.completed {
             let count = self.entries[0].min(self.completed - done);
             done += count;
-            remote.memory.put(word(SQ_TAIL), done.as_bytes())?;
+            remote.write(word(SQ_TAIL), done.as_bytes())?;
             remote.one(call!(SYS_io_uring_enter, self.number, count, count, ENTER_GETEVENTS, 0, 0))?;
-            remote.memory.put(word(CQ_HEAD), done.as_bytes())?;
+            remote.write(word(CQ_HEAD), done.as_bytes())?;
         }
         // The flags are the kernel's.
         let flags = parameters[SQ_FLAGS] as usize;
         for (span, offset, bytes) in &self.mappings {
             let skipped = if *offset == OFFSET_OF_REQUESTS { 0..0 } else { flags..flags + 4 };
-            remote.memory.put(span.start + skipped.end as u64, &bytes[skipped.end..])?;
-            remote.memory.put(span.start, &bytes[..skipped.start])?;
+            remote.write(span.start + skipped.end as u64, &bytes[skipped.end..])?;
+            remote.write(span.start, &bytes[..skipped.start])?;
         }
         remote.one(call!(SYS_fcntl, self.number, F_SETFD, self.close_on_exec)).map(drop)
     }

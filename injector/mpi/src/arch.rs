@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub const MAX_OPS: usize = 1024;
+pub const NUMBERED_JUMP_BYTES: usize = 10;
 const OP_BYTES: usize = 16;
 const HAS_FSGSBASE: u64 = 2;
 
@@ -51,8 +52,8 @@ pub fn op_entry(slot: usize) -> Word {
 }
 
 /// Code that jumps to `target` with a number in `eax`, if that is in reach of `place`.
-pub fn numbered_jump(place: u64, number: u32, target: u64) -> Option<[u8; 10]> {
-    let distance = i32::try_from(target.wrapping_sub(place + 10) as i64).ok()?;
+pub fn numbered_jump(place: u64, number: u32, target: u64) -> Option<[u8; NUMBERED_JUMP_BYTES]> {
+    let distance = i32::try_from(target.wrapping_sub(place + NUMBERED_JUMP_BYTES as u64) as i64).ok()?;
     [&[0xb8][..], &number.to_le_bytes(), &[0xe9], &distance.to_le_bytes()].concat().try_into().ok()
 }
 

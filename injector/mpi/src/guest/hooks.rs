@@ -5,7 +5,7 @@
 
 use super::loader::CALL_STUB;
 use super::{call_back, header, records};
-use crate::arch::{self, numbered_jump};
+use crate::arch::{self, NUMBERED_JUMP_BYTES, numbered_jump};
 use crate::words::{Args, Word};
 use ckpt_abi::mpi::{GUEST, mark};
 use libc::*;
@@ -61,15 +61,29 @@ const REPLACED: &[(&CStr, i64)] = &[
 static NEXT: AtomicU64 = AtomicU64::new(0);
 static ERRNO_LOCATION: AtomicUsize = AtomicUsize::new(0);
 
-pub fn install(symbol: impl Fn(&CStr) -> Word) -> Result<(), String> {
-    ERRNO_LOCATION.store(symbol(c"__errno_location").0, Relaxed);
-    for (address, number) in REPLACED.iter().map(|(name, number)| (symbol(name).0 as u64, *number as u32)) {
+/// Where the jumps have been written. Before glibc 2.34, libpthread has a second copy of some of the functions.
+static JUMPS: [[AtomicU64; REPLACED.len()]; 2] = [const { [const { AtomicU64::new(0) }; _] }; _];
+
+/// `symbol` looks in all libraries first, and then only in libc.
+pub fn install(symbol: impl Fn(&CStr, bool) -> Word) -> Result<(), String> {
+    ERRNO_LOCATION.store(symbol(c"__errno_location", false).0, Relaxed);
+    JUMPS.as_flattened().iter().for_each(|jump| jump.store(0, Relaxed));
+    for (in_libc, jumps) in [false, true].into_iter().zip(&JUMPS) {
         // Looking for a name may allocate, which is why the calls for memory come first.
-        if let Some(jump) = numbered_jump(address, number, CALL_STUB) {
-            crate::adopt::overwrite(address, &jump)?;
+        for ((name, number), place) in REPLACED.iter().zip(jumps) {
+            let address = symbol(name, in_libc).0 as u64;
+            if let Some(jump) = numbered_jump(address, *number as u32, CALL_STUB).filter(|_| !has_replaced(address)) {
+                crate::adopt::overwrite(address, &jump)?;
+                place.store(address, Relaxed);
+            }
         }
     }
     Ok(())
+}
+
+/// Whether the code at this address is no longer the library's.
+pub fn has_replaced(address: u64) -> bool {
+    JUMPS.as_flattened().iter().any(|jump| address.wrapping_sub(jump.load(Relaxed)) < NUMBERED_JUMP_BYTES as u64)
 }
 
 pub fn allocate_from(address: u64) {

@@ -10,6 +10,7 @@ pub mod records;
 use crate::arch::{self, thread_pointer};
 use crate::words::{Word, words};
 use ckpt_abi::mpi::{Door, GUEST, Header};
+use std::cell::LazyCell;
 use std::ffi::{CStr, CString};
 use std::hint::cold_path;
 use std::sync::atomic::AtomicUsize;
@@ -102,7 +103,11 @@ impl Guest {
         let imports = loader::load(environment, hardware)?;
         await_donor(0);
         let mut guest = Self { imports, library: Word(0), idle_doors: Vec::new(), doors: 1 };
-        hooks::install(|name| guest.imports.find(name).unwrap_or_else(|| guest.symbol(name)))?;
+        let libc = LazyCell::new(|| call(guest.imports.get(c"dlopen"), &words![c"libc.so.6", libc::RTLD_LAZY]));
+        hooks::install(|name, in_libc| match in_libc {
+            false => guest.imports.find(name).unwrap_or_else(|| guest.symbol(name)),
+            true => call(guest.imports.get(c"dlsym"), &words![*libc, name]),
+        })?;
         records::begin(guest.imports.get(c"pthread_create"), guest.symbol(c"pthread_join"));
         // A non-blocking collective allocates and frees its schedule, and merging the fast bins costs it up to 70 ns.
         call(guest.symbol(c"mallopt"), &words![libc::M_MXFAST, 0]);

@@ -138,7 +138,8 @@ fn rewrite(fd: i32) -> bool {
             [] => break false,
             [ALL_FOUND] => break true,
             some => adopt::while_writable(some[0]..some[some.len() - 1] + 1, || {
-                some.iter().for_each(|place| Word::from(*place).write(GS_PREFIX));
+                let intact = some.iter().filter(|place| !super::hooks::has_replaced(**place));
+                intact.for_each(|place| Word::from(*place).write(GS_PREFIX));
             }),
         };
         if edited.is_err() {
