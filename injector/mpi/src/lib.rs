@@ -39,6 +39,7 @@ mod rebuild;
 mod requests;
 mod sessions;
 mod settle;
+mod shared_windows;
 mod state;
 mod table;
 mod windows;

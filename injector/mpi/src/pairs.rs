@@ -1,5 +1,5 @@
 //! Open MPI accumulates `MPI_DOUBLE_INT` and the other pairs with padding wrongly, unless it has allocated the window's
-//! memory, which it never has here.
+//! memory or [carries](crate::shared_windows) the accesses.
 
 use crate::dialect::{Handle, Kind, dialect};
 use crate::errors::Fault;

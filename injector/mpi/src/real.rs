@@ -30,7 +30,7 @@ functions! {
     Test Testsome Start Cancel Test_cancelled Request_free Get_elements_x Pack Pack_c Type_size_x
     Type_create_hindexed Type_commit Type_free Op_create Op_create_c Op_free Info_create Info_set Info_free Info_get
     Info_get_nkeys Info_get_nthkey Barrier Bcast Allgather Comm_get_attr Win_get_attr Win_create Win_create_dynamic
-    Win_attach Win_fence Win_lock Win_lock_all Win_flush Win_flush_all File_open File_seek File_seek_shared
+    Win_allocate_shared Win_shared_query Win_attach Win_fence Win_lock Win_lock_all Win_flush Win_flush_all File_open File_seek File_seek_shared
     File_get_position File_get_position_shared
 }
 

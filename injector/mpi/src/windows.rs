@@ -1,18 +1,17 @@
 //! One-sided communication. A window's memory is always the program's, so that it is saved. A checkpoint falls between
 //! epochs, except that shared locks are taken again after a restart.
 
-use crate::calls;
 use crate::dialect::{Handle, Kind, dialect};
 use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
-use crate::objects::{Recipe, digest};
+use crate::objects::Recipe;
 use crate::real::real;
+use crate::shared_windows::{Shared, needs_carrier, share};
 use crate::state::Mpi;
 use crate::table::Function;
 use crate::words::{Args, Word, words};
+use crate::{calls, guest};
 use memmap2::{MmapMut, MmapRaw};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Flavor {
@@ -33,10 +32,10 @@ impl Flavor {
 pub struct Window {
     pub comm: Handle,
     pub flavor: Flavor,
-    own: Segment,
+    pub own: Segment,
     attached: Vec<(Word, Word)>,
-    memory: Option<MmapRaw>,
-    shared: Option<Shared>,
+    pub memory: Option<MmapRaw>,
+    pub shared: Option<Shared>,
     /// Epochs of `MPI_Win_post` and `MPI_Win_start`.
     active: u32,
     locks: Vec<Lock>,
@@ -47,23 +46,10 @@ pub struct Window {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Segment {
-    base: Word,
-    size: i64,
-    unit: i64,
-}
-
-/// The memory is a file with a name, so that a restart gives it to all the ranks of a node as one.
-struct Shared {
-    /// The first rank removes it.
-    path: Option<PathBuf>,
-    segments: Vec<Segment>,
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        _ = self.path.as_ref().map(std::fs::remove_file);
-    }
+pub struct Segment {
+    pub base: Word,
+    pub size: i64,
+    pub unit: i64,
 }
 
 #[derive(Clone, Copy)]
@@ -87,12 +73,6 @@ impl Window {
     pub fn forget_name(&mut self) {
         self.shared = None;
     }
-}
-
-/// What tells this node from another, even one of the same name.
-fn node() -> u64 {
-    let shared_memory = std::fs::metadata("/dev/shm").map(|found| std::os::unix::fs::MetadataExt::dev(&found)).ok();
-    digest((std::fs::read("/proc/sys/kernel/random/boot_id").ok(), shared_memory))
 }
 
 impl Mpi {
@@ -123,22 +103,26 @@ impl Mpi {
         lock.rank.map_or_else(|| real!(self, Win_flush_all, real), |rank| real!(self, Win_flush, rank, real));
     }
 
-    pub fn remake_window(&mut self, window: &Window, info: Handle) -> Result<Handle, String> {
+    pub fn remake_window(&mut self, window: &mut Window, info: Handle) -> Result<Handle, String> {
         let (comm, mut real) = (self.real(Kind::Comm, window.comm), Handle(0));
-        if let Some(shared) = &window.shared {
-            let (own, mut nodes, byte) =
-                (node(), vec![0u64; shared.segments.len()], self.real(Kind::Type, dialect().byte));
-            real!(self, Allgather, &own, 8, byte, &mut nodes[..], 8, byte, comm);
-            if nodes.iter().any(|other| *other != own) {
-                return Err("ranks that share memory by MPI_Win_allocate_shared are now on different nodes; place them together as before".into());
-            }
+        _ = window.shared.as_mut().map(Shared::forget_carrier);
+        let is_together = window.shared.as_ref().is_some_and(|shared| self.are_on_one_node(shared, window.comm));
+        if window.flavor == Flavor::Shared && !is_together {
+            return Err("ranks that share memory by MPI_Win_allocate_shared are now on different nodes; place them together as before".into());
         }
         let Segment { base, size, unit } = window.own;
         let code = match window.flavor {
             Flavor::Dynamic => real!(self, Win_create_dynamic, info, comm, &mut real),
             _ => real!(self, Win_create, base, size, unit, info, comm, &mut real),
         };
-        self.must("making a window", code)?;
+        if let Some(shared) = window.shared.as_mut().filter(|_| is_together && needs_carrier(code)) {
+            let mut base = Word(0);
+            let args = self.carrier_args(window.comm, &mut base, &mut real);
+            self.must("making a window", guest::call(self.real.Win_allocate_shared, &args).int())?;
+            self.carry(shared, real).map_err(|error| format!("cannot map a window's memory: {error}"))?;
+        } else {
+            self.must("making a window", code)?;
+        }
         self.return_errors(self.real.Win_set_errhandler, real);
         window.attached.iter().for_each(|(base, size)| _ = real!(self, Win_attach, real, *base, *size));
         real!(self, Barrier, comm);
@@ -167,77 +151,57 @@ pub fn create_window(function: &'static Function, args: &Args) -> Outcome {
     mpi.add_window(function.handle(args, place).1, window, function, args)
 }
 
-/// `furnish` gives the window its memory, and may make collective calls for that.
-fn allocate(
+/// Gives the guest's handle.
+fn allocate_together(
+    mpi: &mut Gate,
+    window: &mut Window,
     function: &'static Function,
     args: &Args,
-    flavor: Flavor,
-    furnish: impl Fn(&mut Gate, &mut Window) -> Result<(), Fault>,
-) -> Outcome {
+) -> Result<Handle, Fault> {
+    if window.flavor == Flavor::Shared {
+        share(mpi, window, function, args)?;
+    } else {
+        let memory = MmapRaw::from(MmapMut::map_anon(window.own.size.max(1) as usize).map_err(no_memory)?);
+        (window.own.base, window.memory) = (Word(memory.as_mut_ptr() as usize), Some(memory));
+    }
+    let make = |mpi: &mut Gate, maker: Word, args: [Word; 6]| {
+        mpi.outside(Some(&function.name), || maker.call(&args)).unwrap_or_default()
+    };
+    let (info, comm) = (mpi.real(Kind::Info, function.handle(args, 2).1), mpi.real(Kind::Comm, window.comm));
+    let (Segment { base, size, unit }, mut real, mut carriers_base) = (window.own, Handle(0), Word(0));
+    let (create, allocate) = (mpi.real.Win_create, mpi.real.Win_allocate_shared);
+    let code = make(mpi, create, words![base, size, unit, info, comm, &mut real]);
+    if !needs_carrier(code) {
+        return check(code).map(|_| real);
+    }
+    let carrier = mpi.carrier_args(window.comm, &mut carriers_base, &mut real);
+    check(make(mpi, allocate, carrier))?;
+    if window.shared.is_none() {
+        share(mpi, window, function, args)?;
+    }
+    window.shared.iter_mut().try_for_each(|shared| mpi.carry(shared, real)).map_err(no_memory)?;
+    Ok(real)
+}
+
+fn allocate(function: &'static Function, args: &Args, flavor: Flavor) -> Outcome {
     let (mpi, comm) = (&mut enter(), function.subject(args).1);
     let own = Segment { base: Word(0), size: args[0].wide(), unit: function.count(args[1]) };
-    let (mut window, mut real) = (Window { comm, flavor, own, ..Window::default() }, Handle(0));
-    mpi.together(comm, false, |mpi| {
-        Some(furnish(mpi, &mut window).and_then(|()| {
-            let (info, comm) = (mpi.real(Kind::Info, function.handle(args, 2).1), mpi.real(Kind::Comm, comm));
-            let args = words![window.own.base, own.size, own.unit, info, comm, &mut real];
-            let create = mpi.real.Win_create;
-            check(mpi.outside(Some(&function.name), || create.call(&args)).unwrap_or_default())
-        }))
-    })?;
+    let mut window = Window { comm, flavor, own, ..Window::default() };
+    let real = mpi.together(comm, false, |mpi| Some(allocate_together(mpi, &mut window, function, args)))?;
     args[4].write(window.own.base);
     mpi.add_window(real, window, function, args)
 }
 
-fn no_memory(_: std::io::Error) -> Fault {
+pub fn no_memory(_: std::io::Error) -> Fault {
     dialect().errors.no_memory.into()
 }
 
 pub fn allocate_window(function: &'static Function, args: &Args) -> Outcome {
-    allocate(function, args, Flavor::Allocated, |_, window| {
-        let memory = MmapRaw::from(MmapMut::map_anon(window.own.size.max(1) as usize).map_err(no_memory)?);
-        (window.own.base, window.memory) = (Word(memory.as_mut_ptr() as usize), Some(memory));
-        Ok(())
-    })
+    allocate(function, args, Flavor::Allocated)
 }
 
 pub fn allocate_shared(function: &'static Function, args: &Args) -> Outcome {
-    allocate(function, args, Flavor::Shared, |mpi, window| {
-        let (count, rank) = mpi.shape(window.comm).map_or((1, 0), |shape| (shape.local.len(), shape.rank as usize));
-        let name = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::time::SystemTime::now());
-        let (own, mut all) = ([window.own.size.max(0), window.own.unit, name as i64], vec![[0i64; 3]; count]);
-        let (byte, comm, bytes) =
-            (mpi.real(Kind::Type, dialect().byte), mpi.real(Kind::Comm, window.comm), size_of_val(&own));
-        let gather = words![&own, bytes, byte, &mut all[..], bytes, byte, comm];
-        let allgather = mpi.real.Allgather;
-        check(mpi.outside(Some(&function.name), || allgather.call(&gather)).unwrap_or_default())?;
-        let path = PathBuf::from(format!("/dev/shm/ckpt-window-{:016x}", all[0][2]));
-        let file = std::fs::File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .custom_flags(libc::O_NOFOLLOW)
-            .open(&path);
-        let length = all.iter().map(|[size, ..]| *size as u64).sum::<u64>().max(1);
-        let memory =
-            file.and_then(|file| file.set_len(length).and_then(|()| MmapRaw::map_raw(&file))).map_err(no_memory)?;
-        let hints = mpi.object(function.handle(args, 2).1).map(|info| &info.hints[..]).unwrap_or_default();
-        let is_scattered = hints.iter().any(|(key, value)| **key == *c"alloc_shared_noncontig" && **value == *c"true");
-        let segments = all.iter().scan(Word(memory.as_mut_ptr() as usize), |next, [size, unit, _]| {
-            let base = std::mem::replace(next, next.plus(*size as usize));
-            Some(Segment {
-                base: if *size > 0 || dialect().is_open_mpi && !is_scattered { base } else { Word(0) },
-                size: *size,
-                unit: *unit,
-            })
-        });
-        let segments: Vec<Segment> = segments.collect();
-        (window.own.base, window.memory, window.shared) =
-            (segments[rank].base, Some(memory), Some(Shared { path: (rank == 0).then_some(path), segments }));
-        Ok(())
-    })
+    allocate(function, args, Flavor::Shared)
 }
 
 pub fn shared_query(function: &'static Function, args: &Args) -> Outcome {
@@ -269,7 +233,11 @@ fn opening(function: &'static Function, args: &Args, change: impl FnOnce(&mut Wi
         mpi.keep_pace(handle);
     }
     let mut prepared = mpi.prepare(function, args);
-    let arrays = mpi.mend_pairs(function, args, &mut prepared.args)?;
+    let carried = mpi.window(handle).and_then(|window| window.shared.as_ref()).filter(|shared| shared.is_carried());
+    let arrays = match carried.map(|shared| shared.redirect(function, &mut prepared.args)) {
+        Some(_) => Vec::new(),
+        None => mpi.mend_pairs(function, args, &mut prepared.args)?,
+    };
     let outcome = mpi.call_prepared(function, args, prepared);
     arrays.into_iter().for_each(|mut array| _ = real!(mpi, Type_free, &mut array));
     outcome.inspect(|_| _ = mpi.window(handle).map(change))

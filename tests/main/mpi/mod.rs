@@ -102,3 +102,12 @@ programs_for_mpich!(
     persistent_collectives_start_again,
     isendrecv_completes_both_halves
 );
+
+#[test]
+fn allocated_windows_need_no_transport() {
+    let mpi = Mpi::OpenMpi;
+    for program in ["need_no_transport", "accumulate_rightly"] {
+        let sandbox = mpi.sandbox(&format!("test-programs/mpi/allocated_windows_{program}.c"));
+        ranks_survive_crashes(&sandbox, &format!("{} --mca btl tcp,self ./job", mpi.launcher(2)), 2);
+    }
+}

@@ -94,14 +94,25 @@ fn await_donor(door: usize) -> &'static Door {
     &header().doors[door]
 }
 
+/// Before glibc 2.34, libpthread takes its two signals as soon as it is loaded. They are the program's and the agent's.
+fn keeping_handlers<T>(load: impl FnOnce() -> T) -> T {
+    // SAFETY: each address is null or that of the kernel's structure, and only the earlier handlers are set.
+    let exchange =
+        |signal: u64, new: u64, old: u64| unsafe { arch::syscall(libc::SYS_rt_sigaction, [signal, new, old, 8, 0, 0]) };
+    let mut actions = [32, 33].map(|signal| (signal, [0u64; 4]));
+    actions.iter_mut().for_each(|(signal, action)| _ = exchange(*signal, 0, action.as_mut_ptr() as u64));
+    let loaded = load();
+    actions.iter().for_each(|(signal, action)| _ = exchange(*signal, action.as_ptr() as u64, 0));
+    loaded
+}
+
 impl Guest {
     /// The calling thread blocks signals, and the guest's threads take after it.
     pub fn start(library: &CStr, environment: &[CString], hardware: [u64; 2]) -> Result<Self, String> {
         arch::learn_hardware(hardware);
         records::reset();
         GATES_DOOR.store(0, Relaxed);
-        let imports = loader::load(environment, hardware)?;
-        await_donor(0);
+        let imports = keeping_handlers(|| loader::load(environment, hardware).inspect(|_| _ = await_donor(0)))?;
         let mut guest = Self { imports, library: Word(0), idle_doors: Vec::new(), doors: 1 };
         let libc = LazyCell::new(|| call(guest.imports.get(c"dlopen"), &words![c"libc.so.6", libc::RTLD_LAZY]));
         hooks::install(|name, in_libc| match in_libc {
