@@ -70,6 +70,7 @@ host! {
     without_ptrace, deny_ptrace:
     two_crashes(threads / held_locks_stay_held),
     two_crashes(threads / vector_and_x87_registers_are_kept),
+    two_crashes(threads / rseq_stays_registered),
     two_crashes(signals / pending_signals_keep_their_order_and_owner),
     two_crashes(waits / untimed_waits_are_not_interrupted),
     two_crashes(context / exec_carries_on),

@@ -39,6 +39,7 @@ const SQ_TAIL: usize = 11;
 const SQ_FLAGS: usize = 14;
 const SQ_ARRAY: usize = 16;
 const CQ_HEAD: usize = 20;
+const CQ_FLAGS: usize = 26;
 
 #[derive(Debug, Encode, Decode)]
 #[cbor(transparent)]
@@ -60,6 +61,9 @@ struct Ring {
     /// Each mapping, its offset, and what it holds.
     #[n(5)]
     mappings: Vec<(Span, u64, Bytes)>,
+    /// Where the kernel has told the program that the parts of the rings are.
+    #[n(6)]
+    offsets: Vec<u32>,
 }
 
 /// What `/proc` tells of a ring.
@@ -79,6 +83,11 @@ fn parameters_for(entries: [u32; 2], flags: u32) -> Parameters {
     let mut parameters = Parameters::default();
     (parameters[1], parameters[2]) = (entries[1], flags);
     parameters
+}
+
+/// That of the array of indexes is left out, since it follows from the others if there is one.
+fn offsets(parameters: &Parameters) -> Vec<u32> {
+    [&parameters[SQ_HEAD..SQ_ARRAY], &parameters[CQ_HEAD..=CQ_FLAGS]].concat()
 }
 
 fn try_setup(places: u32, parameters: &mut Parameters) -> Result<()> {
@@ -208,6 +217,7 @@ impl Ring {
             mappings: mappings.collect::<Result<_>>()?,
             flags: shape.flags | if shape.has_index_array(remote, number, completed)? { 0 } else { SETUP_NO_SQARRAY },
             completed,
+            offsets: offsets(&shape.parameters),
         })
     }
 
@@ -229,6 +239,10 @@ impl Ring {
         let parameters = linked(parameters_for(self.entries, self.flags).as_bytes().to_vec(), &[]);
         let made = remote.one(call!(SYS_io_uring_setup, self.entries[0], parameters))?;
         let (fd, parameters): (_, Parameters) = (made.result as RawFd, made.get());
+        ensure!(
+            offsets(&parameters) == self.offsets,
+            "this kernel lays a ring out differently; restart the job on a kernel like the one that it was saved on"
+        );
         if fd != self.number {
             remote.run([call!(SYS_dup3, fd, self.number, 0), call!(SYS_close, fd)])?;
         }

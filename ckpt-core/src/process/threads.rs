@@ -158,10 +158,10 @@ impl Thread {
         // One that has called an MPI guest keeps a GS base in that.
         let [pointer, gs] =
             thread.bases.unwrap_or([fs.get(), Some(gs.get()).filter(|gs| !GUEST.contains(gs)).unwrap_or(0)]);
-        // glibc marks an area that it could not register with a negative core number.
-        let area = pointer.wrapping_add(rseq_offset);
-        let registered = || rseq_offset != 0 && remote.memory.get::<i32>(area + 4).is_ok_and(|core| core >= 0);
-        let rseq = thread.rseq.or_else(|| registered().then_some([area, 32, RSEQ_SIGNATURE.into()]));
+        let rseq = match thread.rseq {
+            None if rseq_offset != 0 => probe_rseq(remote, thread.seat, pointer.wrapping_add(rseq_offset))?,
+            told => told,
+        };
         let (robust_list, [seconds, nanoseconds]): (u64, [u64; 2]) = (robust_list.get(), cpu.get());
         let holds_robust_mutex =
             robust_list != 0 && remote.memory.get::<u64>(robust_list).is_ok_and(|first| first != robust_list);
@@ -224,6 +224,21 @@ impl Thread {
         [call!(SYS_set_tid_address, 0), call!(SYS_set_robust_list, 0, ROBUST_LIST_BYTES), capabilities]
             .map(|call| call.on(seat))
     }
+}
+
+/// Whether glibc's area is registered, where ptrace does not tell. Its contents are no guide in a thread that is starting.
+/// An attempt to give it up with the wrong signature is denied only if all else is right.
+fn probe_rseq(remote: &Remote, seat: Seat, area: u64) -> Result<Option<[u64; 3]>> {
+    const UNREGISTER: i32 = 1;
+    const AT_RSEQ_FEATURE_SIZE: u64 = 27;
+    // SAFETY: it only reads the auxiliary vector.
+    let lengths = [32, unsafe { getauxval(AT_RSEQ_FEATURE_SIZE) }];
+    let replies = remote
+        .each(lengths.map(|length| call!(SYS_rseq, area, length, UNREGISTER, !RSEQ_SIGNATURE).may_fail().on(seat)))?;
+    let length = replies.iter().position(|reply| reply.failed_with(nix::Error::EPERM)).map(|place| lengths[place]);
+    // A seccomp filter may deny every try, and glibc has then put a negative core number in the area.
+    let is_usable = remote.memory.get::<i32>(area + 4).is_ok_and(|core| core >= 0);
+    Ok(length.filter(|_| is_usable).map(|length| [area, length, RSEQ_SIGNATURE.into()]))
 }
 
 /// This thread's capabilities, as `capget` gives them.

@@ -78,8 +78,12 @@ impl Mpi {
             }
             Work::Receive(transfer) => {
                 request.serial = self.next_serial();
-                check(self.post_real([self.real.Irecv, self.real.Irecv_c], &transfer, request, tests))?;
-                _ = (request.phase == Phase::Arrived).then(|| self.count_receipt(transfer.comm));
+                let code = self.post_real([self.real.Irecv, self.real.Irecv_c], &transfer, request, tests);
+                // MPICH 3 fails at once if the message has come and is too long. The low bits of a code are its class.
+                if request.phase == Phase::Arrived || code & 0x7f == dialect().errors.truncated {
+                    self.count_receipt(transfer.comm);
+                }
+                check(code)?;
             }
             _ => {}
         }

@@ -61,7 +61,7 @@ on_each_mpi!(ranks_checkpoint_collectively);
 
 fn ranks_checkpoint_collectively(mpi: Mpi) {
     let sandbox = Sandbox::new();
-    mpi.compile(&sandbox, "tests/jobs/mpi/caller.c", &format!("-I {}", api("c")));
+    mpi.compile(&sandbox, "tests/jobs/mpi/caller.c", &format!("-I {} -Wl,--no-as-needed -ldl", api("c")));
     assert_eq!(sandbox.succeed(&mpi.line(3)).stdout, "000\n000\n");
     assert_eq!(sandbox.checkpoints(), [1, 2]);
     assert_eq!(sandbox.succeed("ckpt restart ck --from 1").stdout, "111\n000\n");
