@@ -35,7 +35,15 @@ int main(void) {
         window->own[0] = 0;
     }
     run_rounds(pass_on);
-    for (int nth = 0; nth < COUNT(windows); nth++)
+    for (int nth = 0; nth < COUNT(windows); nth++) {
+        int found, *base, *unit;
+        MPI_Aint *size;
+        MPI_Win_get_attr(windows[nth].handle, MPI_WIN_BASE, &base, &found);
+        MPI_Win_get_attr(windows[nth].handle, MPI_WIN_SIZE, &size, &found);
+        MPI_Win_get_attr(windows[nth].handle, MPI_WIN_DISP_UNIT, &unit, &found);
+        CHECK(base == windows[nth].own && *size == (MEDIUM + 1) * sizeof(int));
+        CHECK(*unit * step_of(nth < 2 ? rank : 0) == sizeof(int));
         MPI_Win_free(&windows[nth].handle);
+    }
     return end();
 }

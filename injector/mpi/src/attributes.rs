@@ -158,11 +158,14 @@ fn predefined(mpi: &mut Gate, kind: Kind, handle: Handle, number: i32) -> Result
     };
     let (mut result, mut found) = (Word(0), 0);
     check(guest::call(get, &words![mpi.real(kind, handle), number, &mut result, &mut found]).int())?;
-    let (value, width) = match dialect().window_keyvals.iter().position(|known| kind == Kind::Win && *known == number) {
+    // The guest's window may be one that only carries the accesses.
+    let window = mpi.window(handle).map(|window| (window.own, window.flavor));
+    let (value, width) = match window.zip(dialect().window_keyvals.iter().position(|known| *known == number)) {
         _ if found == 0 => return Ok(None),
-        Some(0) => (result, Width::Pointer),
-        Some(1) => (result.read(), Width::Address),
-        Some(_) => (mpi.window(handle).map_or(0, |window| window.flavor as i32).into(), Width::Integer),
+        Some(((own, _), 0)) => (own.base, Width::Pointer),
+        Some(((own, _), 1)) => (own.size.into(), Width::Address),
+        Some(((own, _), 2)) => (own.unit.into(), Width::Integer),
+        Some(((_, flavor), _)) => ((flavor as i32).into(), Width::Integer),
         None => (result.read::<i32>().into(), Width::Integer),
     };
     let place = mpi.attributes.predefined.entry((handle, number)).or_default();

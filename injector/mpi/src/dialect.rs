@@ -107,8 +107,8 @@ pub struct Dialect {
     pub ignored_status: Word,
     pub errors: Errors,
     pub invalid_keyval: i32,
-    /// `MPI_WIN_BASE`, `MPI_WIN_SIZE` and `MPI_WIN_CREATE_FLAVOR`.
-    pub window_keyvals: [i32; 3],
+    /// `MPI_WIN_BASE`, `MPI_WIN_SIZE`, `MPI_WIN_DISP_UNIT` and `MPI_WIN_CREATE_FLAVOR`.
+    pub window_keyvals: [i32; 4],
     pub exclusive_lock: i32,
     pub no_succeed: i32,
     /// `MPI_CART` and `MPI_GRAPH`.
@@ -171,7 +171,7 @@ impl Dialect {
                 unsupported: 44,
             },
             invalid_keyval: 0x2400_0000,
-            window_keyvals: [0x6600_0001, 0x6600_0003, 0x6600_0007],
+            window_keyvals: [0x6600_0001, 0x6600_0003, 0x6600_0005, 0x6600_0007],
             exclusive_lock: 234,
             no_succeed: 16384,
             topologies: [2, 1],
@@ -224,7 +224,7 @@ impl Dialect {
                 unsupported: 52,
             },
             invalid_keyval: -1,
-            window_keyvals: [7, 8, 10],
+            window_keyvals: [7, 8, 9, 10],
             exclusive_lock: 1,
             no_succeed: 16,
             topologies: [1, 2],

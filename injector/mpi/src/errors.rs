@@ -59,6 +59,10 @@ pub fn raise(function: &Function, args: &Args, fault: Fault) -> i32 {
         (kind, subject) if kind == Kind::File || mpi.object(subject).is_some() => (kind, subject),
         _ => (Kind::Comm, dialect.world),
     };
+    // An error that belongs to no object is raised on the world until MPI 3.1, and from 4.0 on `MPI_COMM_SELF`.
+    let is_objectless = own.is_none() && function.subject.is_none() && kind == Kind::Comm;
+    let is_selfs = is_objectless && mpi.errhandler(kind, dialect.own) != dialect.fatal;
+    let subject = if is_selfs { dialect.own } else { subject };
     let errhandler = mpi.errhandler(kind, subject);
     match mpi.object(errhandler).map(|object| &object.recipe) {
         Some(&Recipe::Errhandler { function: handler, is_fortran }) => {

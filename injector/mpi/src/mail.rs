@@ -108,23 +108,40 @@ impl Mpi {
         }
     }
 
-    /// Calls `body` with a count and a type for so many packed bytes, which may be more than an `int` holds.
-    fn as_packed<T>(&self, length: usize, body: impl FnOnce(usize, Handle) -> T) -> T {
+    /// Calls `body` with a count and the guest's type for so many packed bytes, which may be more than an `int` holds.
+    pub fn as_packed<T>(&mut self, length: usize, body: impl FnOnce(&mut Self, usize, Handle) -> T) -> T {
         const BLOCK: usize = 1 << 30;
         let (packed, mut blocks) = (self.real(Kind::Type, dialect().packed), Handle(0));
         if length <= BLOCK {
-            return body(length, packed);
+            return body(self, length, packed);
         }
         let starts: Vec<usize> = (0..length).step_by(BLOCK).collect();
         let lengths: Vec<i32> = starts.iter().map(|start| BLOCK.min(length - start) as i32).collect();
         real!(self, Type_create_hindexed, starts.len(), &lengths[..], &starts[..], packed, &mut blocks);
         real!(self, Type_commit, &mut blocks);
-        (body(1, blocks), real!(self, Type_free, &mut blocks)).0
+        (body(self, 1, blocks), real!(self, Type_free, &mut blocks)).0
+    }
+
+    /// Fills `copy` exactly. What is too long for `MPI_Pack` goes as a message from this rank to itself.
+    pub fn pack(&mut self, from: &Transfer, copy: &mut [u8]) -> i32 {
+        let (comm, length) = (self.real(Kind::Comm, DELIVERY), copy.len());
+        if i32::try_from(length).is_ok() {
+            let datatype = self.real(Kind::Type, from.datatype);
+            return real!(self, Pack, from.buffer, from.count, datatype, copy, length, &mut 0i32, comm);
+        }
+        let (mut send, mut status) = (Request::new(Work::Exchange(DELIVERY)), Status::default());
+        let to_self = Transfer { peer: 0, tag: 0, comm: DELIVERY, ..*from };
+        let code = self.post_real([self.real.Isend, self.real.Isend_c], &to_self, &mut send, Tests::None);
+        if code != 0 {
+            return code;
+        }
+        self.as_packed(length, |mpi, count, packed| real!(mpi, Recv, copy, count, packed, 0, 0, comm, &mut status));
+        real!(self, Wait, &mut send.real, &mut status)
     }
 
     /// The library unpacks it, as a message from this rank to itself, so every datatype gets its due.
     #[cold]
-    pub fn deliver(&self, letter: &Letter, into: &Transfer) -> (Status, i32) {
+    pub fn deliver(&mut self, letter: &Letter, into: &Transfer) -> (Status, i32) {
         let (mut status, mut receive) = (Status::default(), Request::new(Work::Exchange(DELIVERY)));
         let from_self = Transfer { peer: 0, tag: 0, comm: DELIVERY, ..*into };
         let mut error = self.post_real([self.real.Irecv, self.real.Irecv_c], &from_self, &mut receive, Tests::None);
@@ -133,7 +150,7 @@ impl Mpi {
             real!(self, Type_size_x, self.real(Kind::Type, into.datatype), &mut size);
             // Not every library notices that a message to itself is too long.
             let length = letter.bytes.len().min(size.saturating_mul(into.count as usize));
-            self.as_packed(length, |count, packed| real!(self, Send, &letter.bytes[..], count, packed, 0, 0, comm));
+            self.as_packed(length, |mpi, count, packed| real!(mpi, Send, &letter.bytes[..], count, packed, 0, 0, comm));
             error = real!(self, Wait, &mut receive.real, &mut status);
             error = if length < letter.bytes.len() { dialect().errors.truncated } else { error };
         }
@@ -145,12 +162,13 @@ impl Mpi {
         )
     }
 
-    fn catch(&self, mut message: Handle, status: Status) -> Letter {
+    fn catch(&mut self, mut message: Handle, status: Status) -> Letter {
         let mut length = 0usize;
         real!(self, Get_elements_x, &status, self.real(Kind::Type, dialect().byte), &mut length);
         let mut bytes = vec![0; length];
-        let receive =
-            |count, packed| real!(self, Mrecv, &mut bytes[..], count, packed, &mut message, dialect().ignored_status);
+        let receive = |mpi: &mut Self, count, packed| {
+            real!(mpi, Mrecv, &mut bytes[..], count, packed, &mut message, dialect().ignored_status)
+        };
         // The message is lost, and the program would have failed to receive it too.
         if let code @ 1.. = self.as_packed(length, receive) {
             self.abort("MPI_Mrecv", code);

@@ -4,7 +4,6 @@ use crate::dialect::{Handle, Kind, Status, dialect};
 use crate::errors::{Fault, Outcome, SUCCESS, check};
 use crate::gate::{Gate, enter};
 use crate::guest;
-use crate::objects::DELIVERY;
 use crate::real::real;
 use crate::requests::{Mode, Other, Phase, Request, Tests, Transfer, Work};
 use crate::state::Mpi;
@@ -112,25 +111,20 @@ impl Mpi {
 
     /// Sends what the buffer holds now.
     pub fn post_copy(&mut self, transfer: Transfer) -> Result<usize, Fault> {
-        let (datatype, mut size, mut position) = (self.real(Kind::Type, transfer.datatype), 0i64, 0i64);
-        check(real!(self, Type_size_x, datatype, &mut size))?;
-        let length = size.checked_mul(transfer.count).filter(|length| *length >= 0);
-        let pack = length.map(|length| sized(length.max(transfer.count), [self.real.Pack, self.real.Pack_c]));
-        let (length, pack) = length.zip(pack).filter(|(_, pack)| !pack.is_null()).ok_or(dialect().errors.buffer)?;
-        let (mut copy, comm) = (vec![0u8; length as usize].into_boxed_slice(), self.real(Kind::Comm, DELIVERY));
-        if length > 0 {
-            check(
-                guest::call(
-                    pack,
-                    &words![transfer.buffer, transfer.count, datatype, &mut *copy, length, &mut position, comm],
-                )
-                .int(),
-            )?;
+        let mut size = 0i64;
+        check(real!(self, Type_size_x, self.real(Kind::Type, transfer.datatype), &mut size))?;
+        let length = size.checked_mul(transfer.count).and_then(|length| usize::try_from(length).ok());
+        let mut copy = vec![0u8; length.ok_or(dialect().errors.buffer)?].into_boxed_slice();
+        if !copy.is_empty() {
+            check(self.pack(&transfer, &mut copy))?;
         }
-        let packed = Transfer { buffer: (&*copy).into(), count: length, datatype: dialect().packed, ..transfer };
-        let mut request = Request::new(Work::Send(packed, Mode::Standard));
-        request.copy = Some(copy);
-        self.post_new(request)
+        // A handle of the guest's is taken as it is, and a send needs its type only to be posted.
+        self.as_packed(copy.len(), |mpi, count, datatype| {
+            let packed = Transfer { buffer: (&*copy).into(), count: count as i64, datatype, ..transfer };
+            let mut request = Request::new(Work::Send(packed, Mode::Standard));
+            request.copy = Some(copy);
+            mpi.post_new(request)
+        })
     }
 
     pub fn post_new(&mut self, mut request: Request) -> Result<usize, Fault> {

@@ -27,7 +27,7 @@ functions! {
     Comm_call_errhandler Error_string Group_incl Group_size Group_translate_ranks Group_free Topo_test Cartdim_get
     Cart_get Cart_create Graphdims_get Graph_get Graph_create Dist_graph_neighbors_count Dist_graph_neighbors
     Dist_graph_create_adjacent Isend Isend_c Issend Issend_c Irecv Irecv_c Imrecv Imrecv_c Mrecv Send Wait Iprobe Improbe
-    Test Testsome Start Cancel Test_cancelled Request_free Get_elements_x Pack Pack_c Type_size_x
+    Test Testsome Start Cancel Test_cancelled Request_free Get_elements_x Pack Recv Type_size_x
     Type_create_hindexed Type_commit Type_free Op_create Op_create_c Op_free Info_create Info_set Info_free Info_get
     Info_get_nkeys Info_get_nthkey Barrier Bcast Allgather Comm_get_attr Win_get_attr Win_create Win_create_dynamic
     Win_allocate_shared Win_shared_query Win_attach Win_fence Win_lock Win_lock_all Win_flush Win_flush_all File_open File_seek File_seek_shared

@@ -10,7 +10,7 @@ use crate::objects::digest;
 use crate::real::real;
 use crate::state::Mpi;
 use crate::table::{Function, Param};
-use crate::windows::{Segment, Window, no_memory};
+use crate::windows::{Flavor, Segment, Window, no_memory};
 use crate::words::{Args, Word, words};
 use crate::{arch, guest};
 use memmap2::MmapRaw;
@@ -21,12 +21,15 @@ use std::path::PathBuf;
 
 /// Open MPI's `MPI_ERR_WIN`, which it gives when none of its components can serve a window.
 const NO_COMPONENT: i32 = 53;
+const PAGE: u64 = 4096;
 
 /// The memory is a file with a name, so that a restart gives it to all the ranks of a node as one.
 pub struct Shared {
     path: PathBuf,
     is_first: bool,
     pub segments: Vec<Segment>,
+    /// Each segment starts at a multiple of this.
+    alignment: u64,
     carrier: Option<Carrier>,
 }
 
@@ -66,8 +69,14 @@ impl Shared {
         options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW).open(&self.path)
     }
 
+    /// Where each segment starts in the file, and then its end.
+    fn offsets(&self) -> Vec<u64> {
+        let room = self.segments.iter().map(|segment| (segment.size as u64).next_multiple_of(self.alignment));
+        room.chain([0]).scan(0, |next, room| Some(std::mem::replace(next, *next + room))).collect()
+    }
+
     fn length(&self) -> u64 {
-        self.segments.iter().map(|segment| segment.size as u64).sum::<u64>().max(1)
+        self.offsets()[self.segments.len()].max(1)
     }
 
     pub fn is_carried(&self) -> bool {
@@ -99,10 +108,10 @@ impl Mpi {
         let args = [0, length, rights as u64, libc::MAP_SHARED as u64, file.as_raw_fd() as u64, 0];
         let start = guest::hooks::on_syscall(libc::SYS_mmap, &args);
         let start = u64::try_from(start).map_err(|_| std::io::Error::from_raw_os_error(-start as i32))?;
-        let distances = shared.segments.iter().zip(0..).scan(start as i64, |next, (segment, rank): (_, i32)| {
+        let distances = shared.offsets().into_iter().zip(0..shared.segments.len()).map(|(offset, rank)| {
             let (mut size, mut unit, mut base) = (0i64, 0i32, 0i64);
             real!(self, Win_shared_query, real, rank, &mut size, &mut unit, &mut base);
-            Some(std::mem::replace(next, *next + segment.size) - base)
+            (start + offset) as i64 - base
         });
         shared.carrier = Some(Carrier { mapping: [start, length], distances: distances.collect() });
         Ok(())
@@ -125,21 +134,21 @@ pub fn share(mpi: &mut Gate, window: &mut Window, function: &'static Function, a
         (mpi.real(Kind::Type, dialect().byte), mpi.real(Kind::Comm, window.comm), size_of_val(&own));
     let (allgather, gather) = (mpi.real.Allgather, words![&own, bytes, byte, &mut all[..], bytes, byte, comm]);
     check(mpi.outside(Some(&function.name), || allgather.call(&gather)).unwrap_or_default())?;
+    let hints = mpi.object(function.handle(args, 2).1).map(|info| &info.hints[..]).unwrap_or_default();
+    let is_scattered = hints.iter().any(|(key, value)| **key == *c"alloc_shared_noncontig" && **value == *c"true");
     let mut shared = Shared {
         path: format!("/dev/shm/ckpt-window-{:016x}", all[0][2]).into(),
         is_first: rank == 0,
         segments: all.iter().map(|[size, unit, _]| Segment { base: Word(0), size: *size, unit: *unit }).collect(),
+        alignment: if is_scattered || window.flavor == Flavor::Allocated { PAGE } else { 1 },
         carrier: None,
     };
     let memory = shared.open().and_then(|file| file.set_len(shared.length()).and_then(|()| MmapRaw::map_raw(&file)));
     let memory = memory.map_err(no_memory)?;
-    let hints = mpi.object(function.handle(args, 2).1).map(|info| &info.hints[..]).unwrap_or_default();
-    let is_scattered = hints.iter().any(|(key, value)| **key == *c"alloc_shared_noncontig" && **value == *c"true");
-    let mut next = Word(memory.as_mut_ptr() as usize);
-    for segment in
-        shared.segments.iter_mut().filter(|segment| segment.size > 0 || dialect().is_open_mpi && !is_scattered)
-    {
-        (segment.base, next) = (next, next.plus(segment.size as usize));
+    for (offset, segment) in shared.offsets().into_iter().zip(&mut shared.segments) {
+        if segment.size > 0 || dialect().is_open_mpi && !is_scattered {
+            segment.base = Word(memory.as_mut_ptr() as usize + offset as usize);
+        }
     }
     (window.own.base, window.memory, window.shared) = (shared.segments[rank].base, Some(memory), Some(shared));
     Ok(())

@@ -145,7 +145,7 @@ pub fn create_window(function: &'static Function, args: &Args) -> Outcome {
     mpi.call_together(function, args, true)?;
     let mut window = Window { comm: function.subject(args).1, ..Window::default() };
     match place {
-        2 => window.flavor = Flavor::Dynamic,
+        2 => (window.flavor, window.own.unit) = (Flavor::Dynamic, 1),
         _ => window.own = Segment { base: args[0], size: args[1].wide(), unit: function.count(args[2]) },
     }
     mpi.add_window(function.handle(args, place).1, window, function, args)
