@@ -6,7 +6,8 @@
 use crate::job::owner::Owner;
 use crate::job::{JobDir, entries};
 use anyhow::{Result, anyhow, bail};
-use ckpt_core::sys::{self, Listener};
+use ckpt_core::listener::Listener;
+use ckpt_core::sys;
 use ckpt_storage::private;
 use serde::{Deserialize, Serialize};
 use std::fs;

@@ -86,9 +86,16 @@ pub fn mark(inode: u64) -> u32 {
     inode as u32 | 1 << 31
 }
 
+fn stem(path: &[u8]) -> &[u8] {
+    let name = path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+    name.split(|byte| *byte == b'.').next().unwrap_or_default()
+}
+
 /// Whether a program of this name starts ranks, perhaps on other nodes.
 pub fn is_launcher(path: &[u8]) -> bool {
-    let name = path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
-    let stem = name.split(|byte| *byte == b'.').next().unwrap_or_default();
-    [&b"mpirun"[..], b"mpiexec", b"orterun", b"prterun", b"oshrun", b"srun"].contains(&stem)
+    [&b"mpirun"[..], b"mpiexec", b"orterun", b"prterun", b"oshrun", b"srun"].contains(&stem(path))
+}
+
+pub fn is_srun(path: impl AsRef<[u8]>) -> bool {
+    stem(path.as_ref()) == b"srun"
 }

@@ -8,6 +8,7 @@ use crate::descriptors::{self, Inherited, Relay, Table};
 use crate::files::{Files, Known, Role, Unsynced};
 use crate::freeze::{Freezer, Frozen, Member, Parked, describe};
 use crate::image::{Image, Surroundings};
+use crate::lock;
 use crate::memory::Tracker;
 use crate::proc::{self, Fields};
 use crate::process::{Process, threads};
@@ -20,7 +21,7 @@ use ckpt_abi::settings::{Alias, Aliases, TASK};
 use ckpt_storage::Writer;
 use nix::unistd::Pid;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -139,10 +140,6 @@ pub struct Checkpointer {
     freezer: Freezer,
     known: Known,
     tracker: Tracker,
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Checkpointer {

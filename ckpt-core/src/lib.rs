@@ -17,6 +17,7 @@ pub mod guest_code;
 pub mod image;
 pub mod ipc;
 pub mod journal;
+pub mod listener;
 pub mod memory;
 pub mod own_calls;
 pub mod proc;
@@ -26,3 +27,9 @@ pub mod restore;
 pub mod sys;
 pub mod types;
 pub mod witness;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

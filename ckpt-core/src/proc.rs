@@ -92,6 +92,10 @@ impl Fields {
         Ok(Self(String::from_utf8_lossy(&read(task, name)?).into_owned()))
     }
 
+    pub fn of_descriptor(task: Pid, number: i32) -> Result<Self> {
+        Self::read(task, &format!("fdinfo/{number}"))
+    }
+
     pub fn text(&self) -> &str {
         &self.0
     }

@@ -5,7 +5,8 @@
 
 use crate::fork::{close_all_but, rename};
 use anyhow::{Context, Result};
-use ckpt_core::sys::{self, Listener};
+use ckpt_core::listener::Listener;
+use ckpt_core::sys;
 use ckpt_core::{agent::Preload, proc};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, kill};

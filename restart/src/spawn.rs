@@ -10,12 +10,13 @@ use ckpt_core::agent::Preload;
 use ckpt_core::arch::{self, RSEQ_SIGNATURE};
 use ckpt_core::contents::Loader;
 use ckpt_core::image::Image;
+use ckpt_core::listener::Listener;
 use ckpt_core::memory::{Landing, Pool, Vdso};
 use ckpt_core::proc;
 use ckpt_core::process::threads::{own_capabilities, set_own_capabilities};
 use ckpt_core::process::{Life, Live};
 use ckpt_core::remote::Remote;
-use ckpt_core::sys::{self, Listener, exit_now};
+use ckpt_core::sys::{self, exit_now};
 use ckpt_core::types::TaskId;
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::{Pid, setpgid, setsid};
@@ -253,7 +254,6 @@ impl Nursery<'_> {
 
 /// The kernel would go on writing to this thread's rseq area, where the job's memory is about to be.
 fn forget_rseq() -> Result<()> {
-    const UNREGISTER: i32 = 1;
     // SAFETY: glibc defines these as a `ptrdiff_t` and an `unsigned`, and its thread record starts with its own address.
     unsafe {
         let [offset, size] =
@@ -268,7 +268,7 @@ fn forget_rseq() -> Result<()> {
             libc::SYS_rseq,
             libc::pthread_self() as i64 + offset,
             (*size).max(32),
-            UNREGISTER,
+            ckpt_core::arch::RSEQ_UNREGISTER,
             RSEQ_SIGNATURE,
         ) != 0
         {

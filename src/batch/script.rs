@@ -6,8 +6,9 @@
 
 use anyhow::Result;
 use ckpt_abi::notice::{Notice, TERMINATE};
+use ckpt_core::listener::Listener;
 use ckpt_core::proc::{self, Fields};
-use ckpt_core::sys::{self, Listener};
+use ckpt_core::sys;
 use ckpt_policy::scheduler::Allocation;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::ptrace;

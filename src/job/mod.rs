@@ -2,6 +2,7 @@
 
 mod files;
 mod identity;
+mod launcher;
 mod ledger;
 pub mod lines;
 pub mod owner;
@@ -14,7 +15,8 @@ mod times;
 mod veil;
 
 pub use files::{entries, is_older, short_hash};
-pub use identity::{Identity, find_program, is_placement, without_placement};
+pub use identity::{Identity, find_program};
+pub use launcher::{is_placement, without_placement};
 pub use ledger::{Checkpoint, Ledger};
 pub use places::{LOCAL_PATIENCE, Levels, ORIGIN, PARITY, Redundancy, TOP, remove_if_vacant, user_directory};
 pub use record::{Directive, Ending, Obituary, Record};

@@ -6,8 +6,8 @@
 
 use super::{JobDir, OWNERS, entries};
 use anyhow::{Context, Result, bail};
+use ckpt_core::listener::Listener;
 use ckpt_core::proc;
-use ckpt_core::sys::Listener;
 use ckpt_policy::scheduler::{Allocation, Fate};
 use ckpt_storage::private;
 use nix::unistd::Pid;
@@ -84,7 +84,7 @@ fn namespace(kind: &str) -> String {
 /// Whether an allocation has been followed by this process's own, or its scheduler says that it has ended.
 fn is_over(allocation: &Allocation) -> bool {
     static LAST_ANSWER: Mutex<Option<(Allocation, Instant, bool)>> = Mutex::new(None);
-    let mut last = ckpt_core::capture::lock(&LAST_ANSWER);
+    let mut last = ckpt_core::lock(&LAST_ANSWER);
     last.take_if(|(asked, when, _)| asked != allocation || when.elapsed() > SILENT);
     let ask = || {
         let outlook = || allocation.scheduler()?.outlook(allocation, SILENT).ok();
@@ -288,7 +288,7 @@ impl Lease {
     }
 
     fn file(&self) -> Arc<File> {
-        ckpt_core::capture::lock(&self.file).clone()
+        ckpt_core::lock(&self.file).clone()
     }
 
     /// False while the directory is unmounted, moved or removed.
@@ -309,13 +309,13 @@ impl Lease {
     /// Makes such a directory again, and claims it as before.
     pub fn reclaim(&self) -> Result<()> {
         private::create_dir(&self.owners)?;
-        *ckpt_core::capture::lock(&self.file) = create(&self.owners, self.generation)?.into();
+        *ckpt_core::lock(&self.file) = create(&self.owners, self.generation)?.into();
         let directory = self.owners.parent().context("it has no place")?.metadata()?.ino();
         self.update(|claim| claim.directory = directory)
     }
 
     fn update(&self, change: impl FnOnce(&mut Claim)) -> Result<()> {
-        let mut claim = ckpt_core::capture::lock(&self.claim);
+        let mut claim = ckpt_core::lock(&self.claim);
         change(&mut claim);
         self.file().write_all_at(format!("{:CLAIM_BYTES$}", serde_json::to_string(&*claim)?).as_bytes(), 0)?;
         // Closing any descriptor of a file makes a network file system send what is written.
@@ -324,12 +324,12 @@ impl Lease {
 
     /// A time by which the last job to run here had certainly stopped.
     pub fn died(&self) -> Option<SystemTime> {
-        ckpt_core::capture::lock(&self.claim).died
+        ckpt_core::lock(&self.claim).died
     }
 
     /// The process that still runs the job from which this directory was copied.
     pub fn original(&self) -> Option<i32> {
-        ckpt_core::capture::lock(&self.claim).original.map(|task| task.0)
+        ckpt_core::lock(&self.claim).original.map(|task| task.0)
     }
 
     /// From now on a change to the job's files may be this owner's.

@@ -9,7 +9,7 @@ use super::vault::Books;
 use crate::job::Checkpoint;
 use crate::output::{alert, detail, event};
 use anyhow::{Result, ensure};
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_storage::{CheckpointId, Standing};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};

@@ -4,7 +4,7 @@ use super::PATIENCE;
 use super::directions::{Circle, Directions};
 use crate::job::JobDir;
 use anyhow::Result;
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_storage::{Errand, Pulse, Standing, Store, Transfer};
 use std::num::NonZeroU64;
 use std::sync::atomic::AtomicU64;

@@ -5,7 +5,7 @@ use crate::job::JobDir;
 use crate::job::owner::host;
 use crate::ranks::network::{self, Port};
 use anyhow::Result;
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_mpi_coord::Link;
 use ckpt_mpi_coord::network::Secret;
 use ckpt_storage::{Chain, CheckpointId, ChunkId, Entry, Error, Source, Supply, Take, Tap};

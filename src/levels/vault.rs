@@ -12,7 +12,7 @@ use crate::output::alert;
 use crate::ranks::hub::spawn;
 use crate::ranks::protocol::{Failure, Plan};
 use anyhow::{Context, Result, anyhow, ensure};
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_core::types::Busy;
 use ckpt_storage::{CheckpointId, Errand, Part, Standing};
 use std::sync::mpsc::{Sender, channel};

@@ -6,7 +6,8 @@ use super::streams;
 use crate::job::{SavedStep, StepId, Totals};
 use crate::supervisor::{Held, Pulse};
 use anyhow::{Result, anyhow, ensure};
-use ckpt_core::capture::{Company, lock};
+use ckpt_core::capture::Company;
+use ckpt_core::lock;
 use ckpt_core::types::Busy;
 use ckpt_core::witness::Witness;
 use ckpt_mpi_coord::{Instruction, Next, Settler, Tally};
@@ -283,7 +284,7 @@ impl Company for Conductor<'_> {
         let launchers: Vec<_> = board
             .steps
             .values()
-            .filter_map(|step| Some((step.processes?, step.is_far && step.name != "srun")))
+            .filter_map(|step| Some((step.processes?, step.is_far && !ckpt_abi::mpi::is_srun(&step.name))))
             .collect();
         ensure!(board.steps.values().all(|step| step.awaited().is_none()), Busy("its ranks are ending".into()));
         drop(board);

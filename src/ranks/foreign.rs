@@ -2,9 +2,9 @@
 //! statically. Saved as plain processes, they would come back with their channels cut.
 
 use anyhow::{Result, bail};
-use ckpt_core::capture::lock;
 use ckpt_core::files::Stamp;
 use ckpt_core::freeze::describe;
+use ckpt_core::lock;
 use ckpt_core::proc::{self, Area};
 use nix::unistd::Pid;
 use std::collections::HashMap;

@@ -2,7 +2,7 @@
 //! own processes; their reports go up as one.
 
 use super::protocol::{Failure, News, Order, Report, Up};
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_mpi_coord::library::{FromLibrary, Greeting};
 use ckpt_mpi_coord::{Instruction, Link, Outbox, Relay};
 use ckpt_policy::recovery::{self, Symptom};

@@ -1,7 +1,7 @@
 //! The standard input that a launcher forwards. It is not saved, so at a checkpoint it must hold none.
 
 use anyhow::{Result, ensure};
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_core::sys;
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, tee};
 use std::collections::VecDeque;

@@ -29,7 +29,7 @@ pub struct Placement {
 impl Placement {
     /// `ranks` is known if the launch is resumed.
     pub fn apply(&self, words: &mut Vec<BytePath>, variables: &mut Variables, ranks: Option<u32>) {
-        let is_srun = words[0].file_name().is_some_and(|name| name == "srun");
+        let is_srun = ckpt_abi::mpi::is_srun(words[0].as_os_str().as_encoded_bytes());
         let mut set = |name: &str, value: String| _ = variables.insert(name.into(), value.as_str().into());
         _ = (self.is_retry && ranks.is_some()).then(|| set("SLURM_OVERLAP", "1".into()));
         if self.nodes.is_empty() {

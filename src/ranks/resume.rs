@@ -14,7 +14,7 @@ use crate::supervisor::Supervised;
 use anyhow::{Context, Result, ensure};
 use ckpt_core::files::Aside;
 use ckpt_core::image::Image;
-use ckpt_core::sys::Listener;
+use ckpt_core::listener::Listener;
 use ckpt_core::types::{BytePath, PathMap};
 use ckpt_core::witness::is_nodes_own;
 use ckpt_restart::{Observer, Setting, Source, end_descendants};

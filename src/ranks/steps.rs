@@ -12,7 +12,7 @@ use crate::levels::depots::Depots;
 use crate::supervisor::Event;
 use anyhow::{Context, Result};
 use ckpt_abi::settings::Settings;
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_core::types::BytePath;
 use ckpt_core::witness::{Legacy, Witness};
 use ckpt_mpi_coord::Link;
@@ -289,7 +289,7 @@ impl Steps {
     /// `srun` gives status 0 if it hears of the end of a cancelled step before it hears of its tasks'.
     fn true_status(&self, id: StepId, given: ExitStatus) -> ExitStatus {
         let worst = |step: &Step| step.lost.iter().copied().max().filter(|status| *status != 0);
-        let is_doubted = |step: &&Step| given.success() && step.name == "srun";
+        let is_doubted = |step: &&Step| given.success() && ckpt_abi::mpi::is_srun(&step.name);
         let is_unheard = |board: &mut Board| {
             let step = board.steps.get(&id).filter(is_doubted);
             step.is_some_and(|step| worst(step).is_none() && step.ended.len() + step.lost.len() < step.joined as usize)
@@ -343,7 +343,7 @@ impl Steps {
         let (secret, board) = (rand::random(), self.board());
         let (step, segment, placement) = (&board.steps[&id], board.segment, board.placement.clone());
         let (launcher, resume, is_srun, is_complete) =
-            (step.launcher.clone(), step.resume.clone(), step.name == "srun", step.is_complete.clone());
+            (step.launcher.clone(), step.resume.clone(), ckpt_abi::mpi::is_srun(&step.name), step.is_complete.clone());
         drop(board);
         let (doors, name, place) = (Doors::of_root(secret)?, format!("{id:x}"), self.library_place()?);
         let path = self.dir.steps().join(if launcher == Launcher::Outside { OUTSIDE } else { &name });

@@ -123,7 +123,7 @@ fn await_arrival(daemon: Pid, is_slurms: bool) -> Result<()> {
 fn own_files(process: Pid, given: &[u64]) -> Vec<PathBuf> {
     let written = |number: RawFd| {
         let file = stream_of(process, number).filter(|file| number > 2 && file.is_file() && file.nlink() > 0)?;
-        let about = Fields::read(process, &format!("fdinfo/{number}")).ok()?;
+        let about = Fields::of_descriptor(process, number).ok()?;
         let (access, path) = (
             about.radix("flags", 8).ok()? as i32 & libc::O_ACCMODE,
             proc::link(process, &format!("fd/{number}")).ok()?,
@@ -142,7 +142,7 @@ pub fn is_launcher(process: Pid) -> bool {
 }
 
 fn is_srun(process: Pid) -> bool {
-    proc::stat(process).is_ok_and(|stat| stat.comm == "srun")
+    proc::stat(process).is_ok_and(|stat| ckpt_abi::mpi::is_srun(stat.comm))
 }
 
 /// Only `srun` can be told to continue its files.

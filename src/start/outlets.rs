@@ -24,8 +24,7 @@ pub struct Outlets {
 /// The file that a process writes to through this descriptor.
 pub fn outlet(process: Pid, number: i32) -> Option<Outlet> {
     let path = proc::link(process, &format!("fd/{number}")).ok().filter(|path| path.is_absolute() && path.is_file())?;
-    let flags =
-        Fields::read(process, &format!("fdinfo/{number}")).and_then(|about| about.radix("flags", 8)).ok()? as i32;
+    let flags = Fields::of_descriptor(process, number).and_then(|about| about.radix("flags", 8)).ok()? as i32;
     (flags & libc::O_ACCMODE != libc::O_RDONLY).then_some(Outlet { path, appends: flags & libc::O_APPEND != 0 })
 }
 

@@ -2,8 +2,9 @@
 
 use anyhow::{Result, ensure};
 use ckpt_abi::calls::*;
-use ckpt_core::capture::{Company, Then, lock};
+use ckpt_core::capture::{Company, Then};
 use ckpt_core::freeze::describe;
+use ckpt_core::lock;
 use ckpt_core::types::Busy;
 use ckpt_core::witness::Witness;
 use ckpt_core::{proc, sys};

@@ -5,7 +5,7 @@ use crate::batch::{Departure, Line};
 use crate::job::Checkpoint;
 use crate::output::{alert, detail, event};
 use crate::ranks::hub::spawn;
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_policy::scheduler::{Fate, Outlook, PATIENCE};
 use ckpt_policy::{Cost, Load, Margin};
 use std::sync::atomic::AtomicBool;

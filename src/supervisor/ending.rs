@@ -6,7 +6,7 @@ use crate::job::owner::node;
 use crate::job::{Checkpoint, Ending};
 use crate::output::{alert, detail, event};
 use anyhow::Result;
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_policy::recovery::{Failure, Outcome, Symptom};
 use ckpt_policy::scheduler::Fate;
 use ckpt_restart::end_descendants;

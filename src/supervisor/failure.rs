@@ -3,7 +3,7 @@
 use super::Supervisor;
 use crate::job::owner::node;
 use crate::output::alert;
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_policy::recovery::{Failure, Outcome, Symptom, Trouble};
 use ckpt_storage::CheckpointId;
 use std::process::ExitStatus;

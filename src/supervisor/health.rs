@@ -3,8 +3,8 @@
 use super::Watch;
 use crate::job::entries;
 use crate::job::owner::node;
-use ckpt_core::capture::lock;
 use ckpt_core::fault::Fault;
+use ckpt_core::lock;
 use ckpt_core::proc;
 use ckpt_policy::recovery::{Failure, Finding, Symptom, Trouble};
 use ckpt_storage::Errand;

@@ -40,7 +40,7 @@ use crate::ranks::protocol::Order;
 use crate::ranks::steps::Steps;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ckpt_core::capture::{Checkpointer, Then};
-use ckpt_core::sys::Listener;
+use ckpt_core::listener::Listener;
 use ckpt_policy::recovery::{Failure, Outcome, Symptom};
 use ckpt_restart::end_descendants;
 use deadline::Deadline;

@@ -5,7 +5,7 @@
 
 use super::Watch;
 use crate::job::owner::node;
-use ckpt_core::capture::lock;
+use ckpt_core::lock;
 use ckpt_core::proc::{self, Fields, Memory, Stat};
 use ckpt_policy::recovery::{Failure, Symptom};
 use minicbor::{Decode, Encode};

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 
 const MASK: &str = "glibc.cpu.hwcaps=";
+const MASK_BEFORE_2_29: &str = "glibc.tune.hwcaps=";
 
 macro_rules! detected {
     ($($feature:tt)*) => {
@@ -74,7 +75,7 @@ impl Level {
             Self::V4 => ["SkylakeX", "AVX512", "AVX512_CORE"],
         };
         let mut variables = vec![
-            ("GLIBC_TUNABLES", format!("{earlier}{MASK}{}", masked.join(","))),
+            ("GLIBC_TUNABLES", format!("{earlier}{MASK}{0}:{MASK_BEFORE_2_29}{0}", masked.join(","))),
             ("OPENBLAS_CORETYPE", openblas.into()),
             ("MKL_ENABLE_INSTRUCTIONS", mkl.into()),
             ("ONEDNN_MAX_CPU_ISA", onednn.into()),

@@ -14,6 +14,7 @@ pub const ARCH_GET_XCOMP_PERM: i32 = 0x1022;
 pub const ARCH_REQ_XCOMP_PERM: i32 = 0x1023;
 /// What glibc puts before the abort handler of a restartable sequence.
 pub const RSEQ_SIGNATURE: u32 = 0x5305_3053;
+pub const RSEQ_UNREGISTER: i32 = 1;
 
 /// A function that returns `-ENOSYS`.
 pub const NOT_IMPLEMENTED: [u8; 8] = [0x48, 0xc7, 0xc0, 0xda, 0xff, 0xff, 0xff, 0xc3];

@@ -3,7 +3,7 @@
 //! A huge page is five times as quick as its small ones, unless the kernel must first compact memory for it, or a
 //! hypervisor has taken back the large free blocks. Then it is three times as slow.
 
-use crate::capture::lock;
+use crate::lock;
 use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 use std::sync::Mutex;
 

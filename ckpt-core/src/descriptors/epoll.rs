@@ -75,7 +75,7 @@ fn add_spent(watches: &[&Watch], remote: &Remote, set: RawFd, own: BorrowedFd) -
     add(watches, EITHER_WAY, remote, set)?;
     let wait = |_| call!(SYS_epoll_wait, set, room(EVENTS_AT_ONCE * size_of::<libc::epoll_event>()), EVENTS_AT_ONCE, 0);
     remote.run(watches.chunks(EVENTS_AT_ONCE).map(wait))?;
-    let info = Fields::read(Pid::this(), &format!("fdinfo/{}", own.as_raw_fd()))?;
+    let info = Fields::of_descriptor(Pid::this(), own.as_raw_fd())?;
     let armed =
         info.text().lines().filter(|line| word(line, "events", 16).is_ok_and(|events| events as u32 & EITHER_WAY != 0));
     let armed = armed.map(|line| Ok(word(line, "tfd", 10)? as RawFd)).collect::<Result<HashSet<_>>>()?;

@@ -101,7 +101,7 @@ static CAN_DO_WITHOUT_ARRAY: LazyLock<bool> =
 
 impl Shape {
     fn read(task: Pid, number: RawFd, areas: &[Area]) -> Result<Self> {
-        let info = Fields::read(task, &format!("fdinfo/{number}"))?;
+        let info = Fields::of_descriptor(task, number)?;
         // The kernel leaves these out while the ring is busy, and has no way to tell them before Linux 5.16.
         if info.get("CqTail").is_none() {
             busy!("this kernel does not tell its state");
@@ -155,7 +155,7 @@ impl Shape {
         let (own_tail, marker) = (remote.read(Span::at(tail, 4))?, (completed + 1) % places);
         let set = |end: &[u8], index: u32| remote.write(tail, end).and(remote.write(slot, index.as_bytes()));
         let queued = set((completed + 1).as_bytes(), marker);
-        let listing = queued.and_then(|()| Fields::read(remote.pid, &format!("fdinfo/{number}")));
+        let listing = queued.and_then(|()| Fields::of_descriptor(remote.pid, number));
         set(&own_tail, 0)?;
         Ok(waiting_places(&listing?).eq([marker]))
     }

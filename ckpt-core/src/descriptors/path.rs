@@ -154,7 +154,7 @@ impl Opened {
             all.any(|own| (own.number, own.description) == (number, self.id) && own.has_flock())
         };
         let has_lock = |fd: &OwnedFd| -> Result<bool> {
-            let info = Fields::read(Pid::this(), &format!("fdinfo/{}", fd.as_raw_fd()))?;
+            let info = Fields::of_descriptor(Pid::this(), fd.as_raw_fd())?;
             Ok((info.radix("flags", 8)? as i32 ^ flags) & libc::O_ACCMODE == 0
                 && Lock::capture(&info)?.iter().any(Lock::is_flock))
         };

@@ -1,7 +1,7 @@
 //! Stands between the job and a pipe that Slurm reads. Slurm keeps a line until its end comes, where no checkpoint can
 //! get at it, so the relay keeps it instead.
 
-use crate::capture::lock;
+use crate::lock;
 use crate::sys::{self, IntegerRequest};
 use crate::types::busy;
 use anyhow::Result;

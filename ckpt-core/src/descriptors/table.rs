@@ -113,7 +113,7 @@ impl Table {
         let mut table = Self::default();
         for given in inherited.iter().filter(|given| given.is_stream()) {
             let fd = given.fd.try_clone()?;
-            let info = Fields::read(Pid::this(), &format!("fdinfo/{}", fd.as_raw_fd()))?;
+            let info = Fields::of_descriptor(Pid::this(), fd.as_raw_fd())?;
             let (file, place) = table.look_up(&fd)?;
             let id = table.insert(fd, file, info, place.unwrap_or_else(|place| place))?;
             table.held[id.0].inherited = Some(given.number);
@@ -173,7 +173,7 @@ impl Table {
         if self.held[id.0].socket_family() == Some(libc::AF_UNIX) {
             for (mut message, in_flight) in unix::peek(&self.held[id.0].fd)? {
                 for fd in in_flight {
-                    let info = Fields::read(Pid::this(), &format!("fdinfo/{}", fd.as_raw_fd()))?;
+                    let info = Fields::of_descriptor(Pid::this(), fd.as_raw_fd())?;
                     message.descriptions.push(self.enter(fd, info, None)?);
                 }
                 self.held[id.0].queue.push(message);
@@ -188,7 +188,7 @@ impl Table {
         for number in
             proc::numbers(remote.pid, "fd")?.into_iter().filter(|number| !parked.own_descriptors.contains(number))
         {
-            let info = Fields::read(remote.pid, &format!("fdinfo/{number}"))?;
+            let info = Fields::of_descriptor(remote.pid, number)?;
             if proc::link(remote.pid, &format!("fd/{number}"))? != Path::new("anon_inode:[io_uring]") {
                 entries.push((number, info));
             } else if self.ring_inodes.insert(info.number("ino")?, process).is_some() {

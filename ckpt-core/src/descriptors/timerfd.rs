@@ -42,7 +42,7 @@ impl Resource for TimerFd {
             let mut setting = [0i64; 4];
             // SAFETY: there is room for an `itimerspec`. Asking makes the kernel count a periodic timer's ticks.
             Errno::result(unsafe { libc::timerfd_gettime(held.fd.as_raw_fd(), setting.as_mut_ptr().cast()) })?;
-            let info = Fields::read(Pid::this(), &format!("fdinfo/{}", held.fd.as_raw_fd()))?;
+            let info = Fields::of_descriptor(Pid::this(), held.fd.as_raw_fd())?;
             let time = |key| {
                 let (seconds, nanoseconds) = info.get(key)?.trim_matches(['(', ')']).split_once(", ")?;
                 Some(Duration::new(seconds.parse().ok()?, nanoseconds.parse().ok()?))

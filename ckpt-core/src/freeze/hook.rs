@@ -3,10 +3,10 @@
 use super::tracer::{self, Event, Tracer};
 use super::{PATIENCE, TURN, traced};
 use crate::agent::{Agent, EXAMINED};
+use crate::listener::Listener;
 use crate::own_calls::{self, Unhookable};
 use crate::proc::{self, Area};
 use crate::remote::{Call, Remote};
-use crate::sys::Listener;
 use anyhow::{Context, Result, ensure};
 use ckpt_abi::elf;
 use ckpt_abi::script::HOOK;

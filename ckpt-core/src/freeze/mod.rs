@@ -15,9 +15,10 @@ use crate::arch::interrupted::{Position, Stop};
 use crate::arch::registers::{Context, Registers};
 use crate::arch::vector::Vector;
 use crate::call;
+use crate::listener::Listener;
 use crate::proc::{self, Area, Fields, Memory};
 use crate::remote::{Remote, Seat};
-use crate::sys::{self, Listener};
+use crate::sys;
 use crate::types::{Span, busy};
 use anyhow::{Context as _, Result, bail};
 use ckpt_abi::settings::Settings;
@@ -133,7 +134,7 @@ impl Freezer {
     /// A parent stops before its children are looked for, so none is missed, and a child of `vfork` runs on until
     /// its parent can stop.
     pub fn freeze(&mut self, keeper: Pid, settings: &Settings) -> Result<Frozen> {
-        let turn = crate::capture::lock(&TURN);
+        let turn = crate::lock(&TURN);
         Tracer::get()?.keep_running();
         let earlier = std::mem::take(&mut self.calls);
         let (mut frozen, mut seen) = (Frozen(Vec::new(), turn), HashSet::new());

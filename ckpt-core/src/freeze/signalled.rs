@@ -4,10 +4,11 @@ use super::{Hold, Parked, Thread, awaits_agent, from_signal_frame, overdue, runs
 use crate::agent::Agent;
 use crate::arch::interrupted::Position;
 use crate::arch::registers::{Context, RSP};
+use crate::listener::Listener;
 use crate::proc::{self, Fields};
 use crate::process::signals;
 use crate::remote::{Remote, Seat};
-use crate::sys::{Listener, queue_signal};
+use crate::sys::queue_signal;
 use crate::types::{Busy, busy};
 use anyhow::{Result, bail};
 use ckpt_abi::PARK_SIGNAL;

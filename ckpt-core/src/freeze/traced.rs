@@ -8,9 +8,9 @@ use crate::arch::interrupted::{ERESTARTNOHAND, Position, Stop, as_if_blocked, ke
 use crate::arch::registers::{CODE_SEGMENT, RAX, RIP, RSP, Registers};
 use crate::arch::vector::Vector;
 use crate::call;
+use crate::listener::Listener;
 use crate::proc::{self, Fields, Memory};
 use crate::remote::Remote;
-use crate::sys::Listener;
 use crate::types::{PAGE, Span};
 use anyhow::{Context, Result, bail, ensure};
 use ckpt_abi::arch::SYSCALL;

@@ -1,7 +1,7 @@
 //! ptrace, held only for the length of a stop.
 
 use crate::arch::vector::Vector;
-use crate::capture::lock;
+use crate::lock;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use std::sync::mpsc::{Receiver, Sender, channel};

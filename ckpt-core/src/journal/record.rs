@@ -3,8 +3,8 @@
 use super::appends::Appends;
 use super::segment::{Saved, Segment, create};
 use super::{Appending, BROKEN, Journal, LOG, SPARE, Was, copies, digest};
-use crate::capture::lock;
 use crate::files::{REWRITABLE_LIMIT, Stamp, sync_parent};
+use crate::lock;
 use crate::types::Bytes;
 use anyhow::{Context, Result, ensure};
 use ckpt_storage::{Errand, private};

@@ -1,8 +1,8 @@
 //! One supervisor's share of the segment that is being written, and what it has saved so far.
 
 use super::{Appending, Entry, Journal, LOG, Was};
-use crate::capture::lock;
 use crate::files::{Stamp, sync_parent};
+use crate::lock;
 use anyhow::{Result, ensure};
 use ckpt_storage::{Errand, Key, private};
 use std::collections::{BTreeMap, HashMap};

@@ -6,8 +6,8 @@
 mod sites;
 
 use crate::agent::{Agent, Preload};
-use crate::capture::lock;
 use crate::files::Stamp;
+use crate::lock;
 use crate::memory::PageMap;
 use crate::proc::{self, Area, Memory};
 use crate::remote::{Call, Remote, data};

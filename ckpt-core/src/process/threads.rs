@@ -229,12 +229,12 @@ impl Thread {
 /// Whether glibc's area is registered, where ptrace does not tell. Its contents are no guide in a thread that is starting.
 /// An attempt to give it up with the wrong signature is denied only if all else is right.
 fn probe_rseq(remote: &Remote, seat: Seat, area: u64) -> Result<Option<[u64; 3]>> {
-    const UNREGISTER: i32 = 1;
     const AT_RSEQ_FEATURE_SIZE: u64 = 27;
     // SAFETY: it only reads the auxiliary vector.
     let lengths = [32, unsafe { getauxval(AT_RSEQ_FEATURE_SIZE) }];
-    let replies = remote
-        .each(lengths.map(|length| call!(SYS_rseq, area, length, UNREGISTER, !RSEQ_SIGNATURE).may_fail().on(seat)))?;
+    let replies = remote.each(lengths.map(|length| {
+        call!(SYS_rseq, area, length, crate::arch::RSEQ_UNREGISTER, !RSEQ_SIGNATURE).may_fail().on(seat)
+    }))?;
     let length = replies.iter().position(|reply| reply.failed_with(nix::Error::EPERM)).map(|place| lengths[place]);
     // A seccomp filter may deny every try, and glibc has then put a negative core number in the area.
     let is_usable = remote.memory.get::<i32>(area + 4).is_ok_and(|core| core >= 0);

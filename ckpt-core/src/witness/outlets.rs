@@ -55,7 +55,7 @@ impl Witness {
             let mut found = Vec::from_iter(others.filter_map(|path| Some((fit(&path)?, path))));
             found.sort();
             let (is_last, best) = found.pop()?;
-            found.last().is_none_or(|next| next.0 < is_last).then_some(best)
+            found.last().is_none_or(|next| is_last && !next.0).then_some(best)
         })
     }
 

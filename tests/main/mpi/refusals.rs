@@ -21,7 +21,7 @@ fn a_library_that_is_linked_statically() {
     let sandbox = Sandbox::new();
     Mpi::Mpich.compile(&sandbox, RING, "-c");
     sandbox.succeed("mv job job.o");
-    sandbox.succeed("gcc job.o -o job -l:libmpich.a -l:libhwloc.so.15 -l:libucp.so.0 -l:libucs.so.0 -lm -pthread");
+    sandbox.succeed("gcc job.o -o job -l:libmpich.a -l:libhwloc.so.15 -l:libucp.so.0 -l:libucs.so.0 -lm -lrt -pthread");
     is_refused_and_runs_on(&sandbox, Mpi::Mpich, "without a shared MPI library");
 }
 

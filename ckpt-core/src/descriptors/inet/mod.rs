@@ -262,9 +262,7 @@ impl Socket {
             let meeting = plain(socket::getsockname(listener.as_raw_fd())).ok_or(Errno::EINVAL)?;
             socket::connect(client.as_raw_fd(), &in_family(meeting, other))?;
             loop {
-                // SAFETY: it has just been accepted.
-                let accepted =
-                    unsafe { sys::adopt(socket::accept4(listener.as_raw_fd(), socket::SockFlag::SOCK_CLOEXEC)?) }?;
+                let accepted = sys::accept(listener.as_fd())?;
                 // Anyone on this node may have connected meanwhile.
                 if peer_address(&accepted).map(canonical) == local(&client).ok().map(canonical) {
                     return Ok((accepted, client));

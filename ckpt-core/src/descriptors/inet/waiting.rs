@@ -14,7 +14,7 @@ use libc::*;
 use minicbor::{Decode, Encode};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::socket::{self, Backlog, SockFlag};
+use nix::sys::socket::{self, Backlog};
 use procfs::net::{TcpNetEntry, TcpState};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -161,8 +161,7 @@ impl Caller {
     /// Takes the first connection of the queue, and makes it again at the end.
     fn go_round(listener: &OwnedFd, ours: &Ends) -> Result<Self> {
         ensure!(waiting(listener)? > 0, "something outside the job accepts its connections");
-        // SAFETY: it has just been accepted.
-        let accepted = unsafe { sys::adopt(socket::accept4(listener.as_raw_fd(), SockFlag::SOCK_CLOEXEC)?) }?;
+        let accepted = sys::accept(listener)?;
         let (from, to) = (peer_address(&accepted).context("a connection has no client")?, local(&accepted)?);
         let client = ours.get(&(canonical(from), canonical(to)));
         let mut caller = Self {

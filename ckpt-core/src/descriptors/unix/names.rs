@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use libc::{AF_UNIX, SO_PEERCRED, SOCK_DGRAM, SOL_SOCKET, sa_family_t};
 use minicbor::{Decode, Encode};
 use nix::errno::Errno;
-use nix::sys::socket::{self, Backlog, SockFlag, SockaddrLike, UnixAddr};
+use nix::sys::socket::{self, Backlog, SockaddrLike, UnixAddr};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -129,8 +129,7 @@ pub fn introduce(client: &OwnedFd, listener: &OwnedFd, address: &UnixAddr) -> Re
     socket::listen(listener, Backlog::MAXALLOWABLE)?;
     socket::connect(client.as_raw_fd(), address)?;
     loop {
-        // SAFETY: it has just been accepted.
-        let accepted = unsafe { sys::adopt(socket::accept4(listener.as_raw_fd(), SockFlag::SOCK_CLOEXEC)?) }?;
+        let accepted = sys::accept(listener)?;
         // Anyone on this node may have connected meanwhile.
         if sys::option::<[u32; 3]>(&accepted, SOL_SOCKET, SO_PEERCRED)?[0] == std::process::id() {
             return Ok(accepted);

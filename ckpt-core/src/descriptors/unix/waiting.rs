@@ -17,7 +17,7 @@ use crate::types::{TaskId, busy};
 use anyhow::{Context, Result, ensure};
 use libc::*;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::socket::{self, Backlog, SockFlag, UnixAddr};
+use nix::sys::socket::{self, Backlog, UnixAddr};
 use nix::unistd::{AccessFlags, Pid};
 use std::collections::hash_map::{Entry, HashMap};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -214,8 +214,7 @@ impl Sockets {
             clients().map(|old| Successor::new(listener.kind, old, still)).collect::<Result<_>>()?;
         let replace = |(old, successor): (Option<&Socket>, Successor)| -> Result<_> {
             ensure!(sys::ready(&held.fd, POLLIN, Duration::ZERO) != 0, "something outside the job accepts for it");
-            // SAFETY: it has just been accepted.
-            let accepted = unsafe { sys::adopt(socket::accept4(held.fd.as_raw_fd(), SockFlag::SOCK_CLOEXEC)?) }?;
+            let accepted = sys::accept(&held.fd)?;
             let ([pid, ..], sent): ([i32; 3], _) = (sys::option(&accepted, SOL_SOCKET, SO_PEERCRED)?, peek(&accepted)?);
             successor.call((held, &door, *backlog), still.by_pid.get(&Pid::from_raw(pid)).copied(), &sent)?;
             old.map(|old| successor.take_over(old, still.table.held[old.id.0].flags)).transpose()?;
