@@ -120,7 +120,10 @@ pub fn restart(source: Source, setting: Setting, observer: &mut dyn Observer) ->
         witness.adopt(directory);
     }
     for (file, path) in image.files.iter().map(|file| (file, map.apply(&file.path))) {
-        witness.outlets.extend(file.sought.map(|number| (number, path.clone())));
+        if let Some(number) = file.sought {
+            witness.outlets.insert(number, path);
+            continue;
+        }
         match file.role {
             _ if file.input => witness.reading(&path, matches!(file.role, Role::Output { .. })),
             Role::Output { .. } | Role::Stream { .. } => witness.writing(&path, file.scratch),

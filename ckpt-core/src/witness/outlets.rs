@@ -14,15 +14,15 @@ use walkdir::WalkDir;
 
 /// The search is part of the pause, so it covers no more than this of the working directory and those in it.
 const ENTRIES: usize = 4096;
-/// Other ranks may have printed this much since.
-const TAIL: u64 = 16 << 20;
+/// So much is read in all, from the ends of the files. Other ranks may have printed more since.
+const TAILS: u64 = 32 << 20;
 
 /// Whether the lines are in the file, in their order, and whether the last of them ends it. Labels and the lines of
 /// other tasks may come between them.
-fn holds(path: &Path, lines: &[u8]) -> Option<bool> {
+fn holds(path: &Path, lines: &[u8], most: u64) -> Option<bool> {
     let (mut file, mut tail) = (File::open(path).ok()?, Vec::new());
-    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL))).ok()?;
-    file.take(TAIL).read_to_end(&mut tail).ok()?;
+    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(most))).ok()?;
+    file.take(most).read_to_end(&mut tail).ok()?;
     let is_same = |found: &[u8], line: &[u8]| found.strip_suffix(line).is_some_and(is_label);
     let (mut present, mut wanted) = (from_the_end(&tail).peekable(), from_the_end(lines).peekable());
     let is_last = is_same(present.peek()?, wanted.peek()?);
@@ -43,16 +43,18 @@ impl Witness {
     /// Nothing if several fit equally well, since one of them is another job's.
     fn search(&self, words: &LastWords, known: Option<&PathBuf>) -> Option<PathBuf> {
         std::thread::sleep(LAUNCHER_DELAY);
-        let has_changed = |file: std::fs::Metadata| {
-            file.uid() == nix::unistd::geteuid().as_raw() && file.modified().is_ok_and(|time| time >= words.since)
+        let has_changed = |path: &&PathBuf| {
+            let is_own = |file: &std::fs::Metadata| file.uid() == nix::unistd::geteuid().as_raw();
+            path.metadata().is_ok_and(|file| is_own(&file) && file.modified().is_ok_and(|time| time >= words.since))
         };
-        let entries = WalkDir::new(&self.home).max_depth(2).into_iter();
-        let entries = entries.filter_entry(|entry| entry.path() != self.checkpoints).flatten().take(ENTRIES);
-        let others = entries.filter(|entry| entry.file_type().is_file()).map(walkdir::DirEntry::into_path);
-        let fit = |path: &Path| path.metadata().is_ok_and(has_changed).then(|| holds(path, &words.lines))?;
-        known.filter(|path| fit(path).is_some()).cloned().or_else(|| {
-            let others = others.filter(|path| !self.has_written(path));
-            let mut found = Vec::from_iter(others.filter_map(|path| Some((fit(&path)?, path))));
+        known.filter(has_changed).filter(|path| holds(path, &words.lines, TAILS).is_some()).cloned().or_else(|| {
+            let entries = WalkDir::new(&self.home).max_depth(2).into_iter();
+            let entries = entries.filter_entry(|entry| entry.path() != self.checkpoints).flatten().take(ENTRIES);
+            let files = entries.filter(|entry| entry.file_type().is_file()).map(walkdir::DirEntry::into_path);
+            let others = Vec::from_iter(files.filter(|path| !self.has_written(path) && has_changed(&path)));
+            let each = TAILS.checked_div(others.len() as u64)?;
+            let mut found =
+                Vec::from_iter(others.into_iter().filter_map(|path| Some((holds(&path, &words.lines, each)?, path))));
             found.sort();
             let (is_last, best) = found.pop()?;
             found.last().is_none_or(|next| is_last && !next.0).then_some(best)
