@@ -117,6 +117,9 @@ impl Landing {
             live.numa.prepare(mapping.span, *start);
             if *huge {
                 advise_huge(place);
+            } else if mapping.has("nh") {
+                // SAFETY: the advice changes no byte. Where huge pages are the default, it must come before the pages.
+                unsafe { madvise(place.start as *mut _, place.length() as usize, MADV_NOHUGEPAGE) };
             }
             // SAFETY: the place has just been mapped, and no fork that loads memory releases the pool.
             let rest = unsafe { pool.take((process, *index), mapping.span, content, *start) }?;
